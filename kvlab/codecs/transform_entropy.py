@@ -52,7 +52,8 @@ class TransformEntropy(Whitened):
         # The floor spends the fit on telling heeded tokens from the rest, not on ranking the ignored ones.
         target = (heed + 0.1 * heed.mean(1, keepdim=True)).log()
         ridge = _RIDGE * torch.eye(features.shape[-1], dtype=torch.float64, device=features.device)
-        weights = torch.linalg.solve(features.mT @ features + ridge, features.mT @ (target - target.mean(1, True)))
+        root = torch.linalg.cholesky(features.mT @ features + ridge)
+        weights = torch.cholesky_solve(features.mT @ (target - target.mean(1, True)), root)
         # With this constant, the error that tokens suffer, weighted by their heed, is that of `step`.
         weights[:, -1:] += (heed / (features @ weights).exp()).mean(1, keepdim=True).log()
         return {**tables, "heed": weights.float()}

@@ -89,7 +89,8 @@ class Whitened(Codec):
         root = torch.linalg.cholesky(fisher / scale / scale.mT)
         variances, directions = torch.linalg.eigh(root.mT @ (covariance * scale * scale.mT) @ root)
         forward = (root @ directions).flip(-1).half()
-        inverse = torch.linalg.inv(forward.double()).half()
+        # One block at a time: after torch.set_num_threads(n) with n > 1, a batched LU on a CPU fails or hangs in MKL.
+        inverse = torch.stack([torch.linalg.inv(block) for block in forward.double()]).half()
         tables = {"mean": mean, "scale": scale.float(), "forward": forward, "inverse": inverse}
         spread = variances.flip(-1).clamp_min(TINY).sqrt().float()
         return Fitted(tables, spread, _coefficients(x, tables), g / scale.to(g.dtype) @ inverse.to(g.dtype).mT)
