@@ -1,10 +1,14 @@
 """Files as each released format version wrote them. Add to them; never write them again."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
 
 import kvlab
 
@@ -43,3 +47,21 @@ def test_a_trace_a_policy_and_its_tables_give_what_they_gave(version, name, tmp_
     # Another processor may flip a rounding.
     for column in ("bits_per_value", "quant_error", "attention_error"):
         assert now[column] == pytest.approx(then[column], rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["transform", "transform_keys", "transform_entropy", "transform_entropy_even"])
+def test_transform_and_entropy_coded_bytes_decode_as_they_did(version, name):
+    path = FIXTURES / "codecs" / version / f"{name}.safetensors"
+    with safe_open(path, "pt") as file:
+        about, tensors = json.loads(file.metadata()["fixture"]), load_file(path)
+    parts, tables = (
+        {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
+        for prefix in ("parts/", "tables/")
+    )
+    site = kvlab.Site(
+        tensors["positions"], **about["site"], tables=tables, rope=kvlab.Rope(tuple(about["frequencies"]))
+    )
+    # Another processor may add up in another order.
+    torch.testing.assert_close(
+        kvlab.Codec.from_spec(about["codec"]).decode(parts, site), tensors["decoded"], atol=1e-4, rtol=1e-5
+    )
