@@ -1,7 +1,8 @@
 """The errors that kvlab raises on purpose."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -25,3 +26,12 @@ def require(condition: object, message: str) -> None:
     """Raise `InputError(message)` unless `condition` holds."""
     if not condition:
         raise InputError(message)
+
+
+@contextmanager
+def explained(before: str = "", after: str = "") -> Iterator[None]:
+    """Put these texts around the message of any `InputError` in the block."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{before}{error}{after}") from None

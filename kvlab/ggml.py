@@ -12,9 +12,22 @@ import torch
 from torch import Tensor
 
 from kvlab.codecs.base import Site
-from kvlab.codecs.ggml import BF16, F16, F32, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Blocks, Floats, chunks, chunks_with_spare
-from kvlab.codecs.ggml_nonlinear import IQ4_NL
-from kvlab.codecs.ggml_ternary import TQ1_0, TQ2_0
+from kvlab.codecs.formats.ggml import (
+    BF16,
+    F16,
+    F32,
+    Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q8_0,
+    Blocks,
+    Floats,
+    chunks,
+    chunks_with_spare,
+)
+from kvlab.codecs.formats.ggml_nonlinear import IQ4_NL
+from kvlab.codecs.formats.ggml_ternary import TQ1_0, TQ2_0
 from kvlab.errors import InputError, require, suggest
 
 __all__ = ["dequantize", "quantize"]

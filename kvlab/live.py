@@ -11,21 +11,21 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from kvlab.cli.jobs import compose_policy
+from kvlab.cache.tables import calibrated_stages, fit_key, load_tables
 from kvlab.codecs.base import Codec
+from kvlab.config.compose import compose_policy
 from kvlab.data.sources import Data, load_corpus
 from kvlab.data.windows import Corpus, Window
 from kvlab.errors import InputError, require
 from kvlab.layout import Layout
+from kvlab.measure.calibration import fitted, gather_samples
 from kvlab.models.configs import context_length
+from kvlab.models.loading.source import ModelSource
 from kvlab.models.model import Model
 from kvlab.models.paged import LiveCache, Prefill, applied
-from kvlab.models.source import ModelSource
 from kvlab.policies.basic import UniformPolicy
 from kvlab.policies.plan import Plan, Tables, make_plan
 from kvlab.policies.policy import Policy
-from kvlab.policies.tables import calibrated_stages, fit_key, load_tables
-from kvlab.runners.calibrate import fitted, gather_samples
 
 log = logging.getLogger(__name__)
 _WINDOW, _WINDOWS = 1024, 4

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kvlab.codecs.mla import LATENT, ROPE, TILE, decode_latent, encode_latent
+from kvlab.codecs.formats.mla import LATENT, ROPE, TILE, decode_latent, encode_latent
 from kvlab.errors import InputError, require
 from kvlab.numerics.casts import saturate
 

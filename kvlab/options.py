@@ -1,98 +1,89 @@
 """Turn plain config values into frozen dataclasses, refusing unknown keys and wrong types by name."""
 
 import dataclasses
-import math
 import types
 import typing
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, Union
 
-from kvlab.errors import InputError, suggest
-from kvlab.files import user_path
+from pydantic import BeforeValidator, Field, InstanceOf, PlainValidator, Strict, TypeAdapter, ValidationError
+
+from kvlab.errors import InputError, explained, require, suggest
+from kvlab.files.disk import user_path
 
 T = TypeVar("T")
 
-_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
+_HERE = "\0"  # stands for the place of a nested value, which is known only once pydantic reports on it
+_PLAIN: dict[Any, Any] = {
+    **{kind: Annotated[kind, Strict()] for kind in (int, bool, str)},
+    types.NoneType: None,
+    float: Annotated[float, Field(strict=True, allow_inf_nan=False)],
+    Path: Annotated[Path, BeforeValidator(lambda x: user_path(x) if x and isinstance(x, str | Path) else x or None)],
+    Any: Any,
+}
+_WORDS = {"int_type": "a whole number", "bool_type": "true or false", "string_type": "text", "path_type": "a path"}
 
 
-class _WrongTypeError(InputError):
-    """The value itself has the wrong type, so another member of a union may still take it."""
-
-
-def build(cls: type[T], options: Mapping[str, Any], where: str) -> T:
-    """An instance of the dataclass `cls`. `where` is the options' place in the config, for messages.
-
-    A field whose class has a `from_spec(value, where)` classmethod is built by it.
-    """
+def build(cls: type[T], options: Any, where: str) -> T:
+    """An instance of the dataclass `cls`. `where` is the options' place in the config, for messages."""
+    require(isinstance(options, Mapping), f"'{where}' must be a mapping, not {options!r}.")
     fields = {field.name: field for field in dataclasses.fields(cls) if field.init}  # type: ignore[arg-type]
-    prefix = f"{where}." if where else ""
+    prefix, hints = f"{where}." if where else "", typing.get_type_hints(cls)
     for key in options:
         if key not in fields:
             raise InputError(f"Unknown key '{prefix}{key}'. {suggest(key, fields)}")
     for name, field in fields.items():
-        if name not in options and field.default is field.default_factory is dataclasses.MISSING:
-            raise InputError(f"'{prefix}{name}' is missing. Give it a value.")
-    hints = typing.get_type_hints(cls)
+        needed = field.default is field.default_factory is dataclasses.MISSING
+        require(name in options or not needed, f"'{prefix}{name}' is missing. Give it a value.")
     values = {key: convert(value, hints[key], f"{prefix}{key}") for key, value in options.items()}
-    try:
+    with explained(f"{where}: " if where else ""):
         return cls(**values)
-    except InputError as error:
-        raise InputError(f"{where}: {error}" if where else str(error)) from None
 
 
 def convert(value: Any, hint: Any, where: str) -> Any:
-    """`value` as the type `hint`. Names match in either case, and one value stands for a list of one."""
+    """`value` as the type `hint`."""
+    try:
+        return _adapter(hint).validate_python(value)
+    except ValidationError as failure:
+        errors = failure.errors()
+    error = max(errors, key=lambda each: (each["type"] == "value_error", len(each["loc"])))
+    for step in error["loc"]:  # which also names the members of unions
+        if isinstance(value, Mapping) and step in value:
+            value, where = value[step], f"{where}.{step}"
+        elif isinstance(value, list | tuple) and isinstance(step, int):
+            value, where = value[step], f"{where}[{step}]"
+    if error["type"] == "value_error":
+        raise InputError(str(error["ctx"]["error"]).replace(_HERE, where))
+    wanted = dict.fromkeys(_wanted(each) for each in errors if each["input"] is error["input"])
+    raise InputError(f"'{where}' must be {' or '.join(wanted)}, not {error['input']!r}.")
+
+
+def _wanted(error: Any) -> str:
+    if error["type"] == "literal_error":
+        return "one of " + error["ctx"]["expected"].replace("'", "").replace(" or ", ", ")
+    return _WORDS.get(error["type"]) or error["msg"].removeprefix("Input should be ").replace("valid ", "")
+
+
+@cache
+def _adapter(hint: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(_as_typed(hint))
+
+
+def _as_typed(hint: Any) -> Any:
+    """`hint` as people type it: names in either case, one value for a list of one, and a class by its `from_spec`."""
     origin, members = typing.get_origin(hint), typing.get_args(hint)
-    if hint is Any:
-        return value
-    if origin in (types.UnionType, typing.Union):
-        if value is None and type(None) in members:
-            return None
-        for member in members:
-            try:
-                return convert(value, member, where)
-            except _WrongTypeError:
-                continue
-    elif origin is Literal:
-        for member in members:
-            if str(member).lower() == str(value).lower():
-                return member
-    elif origin is tuple:
-        if value is not None:
-            items = value if isinstance(value, list | tuple) else [value]
-            return tuple(convert(item, members[0], f"{where}[{i}]") for i, item in enumerate(items))
-    elif origin in (dict, Mapping):
-        if isinstance(value, Mapping):
-            return {convert(k, members[0], where): convert(v, members[1], f"{where}.{k}") for k, v in value.items()}
-    elif hint in _WORDS:
-        if (scalar := _scalar(value, hint)) is not None:
-            return scalar
-    elif isinstance(value, hint):
-        return value
-    elif hasattr(hint, "from_spec") and value is not None:
-        return hint.from_spec(value, where)
-    elif isinstance(hint, type) and dataclasses.is_dataclass(hint) and isinstance(value, Mapping):
-        return build(hint, value, where)
-    raise _WrongTypeError(f"'{where}' must be {_describe(hint)}, not {value!r}.")
-
-
-def _scalar(value: Any, hint: type) -> Any:
-    if isinstance(value, bool):
-        return value if hint is bool else None
-    if hint is float and isinstance(value, int | float) and math.isfinite(value):
-        return float(value)
-    if hint is Path and isinstance(value, str | Path) and value != "":
-        return user_path(value)
-    return value if hint in (int, str) and isinstance(value, hint) else None
-
-
-def _describe(hint: Any) -> str:
-    origin, members = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (types.UnionType, typing.Union):
-        return " or ".join(_describe(member) for member in members)
     if origin is Literal:
-        return "one of " + ", ".join(map(str, members))
+        names = {str(member).lower(): member for member in members}
+        return Annotated[hint, BeforeValidator(lambda x: names.get(str(x).lower(), x))]
     if origin is tuple:
-        return f"a list, each item {_describe(members[0])}"
-    return "null" if hint is type(None) else _WORDS.get(hint, "a mapping")
+        listed = BeforeValidator(lambda x: x if x is None or isinstance(x, list | tuple) else [x])
+        return Annotated[types.GenericAlias(tuple, (_as_typed(members[0]), ...)), listed]
+    if origin is not None:
+        generic: Any = dict if origin in (dict, Mapping) else Union if origin is types.UnionType else origin
+        return generic[tuple(map(_as_typed, members))]
+    if hasattr(hint, "from_spec") or dataclasses.is_dataclass(hint):
+        make: Any = getattr(hint, "from_spec", lambda x, where: build(hint, x, where))
+        return Annotated[Any, PlainValidator(lambda x: x if isinstance(x, hint) else make(x, _HERE))]
+    return _PLAIN.get(hint, InstanceOf[hint])  # type: ignore[misc]

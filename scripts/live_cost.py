@@ -17,7 +17,7 @@ import kvlab
 from kvlab.data.sources import Data, load_corpus
 from kvlab.models.backend import Backend
 from kvlab.models.configs import CACHE_ARGUMENT
-from kvlab.models.source import ModelSource
+from kvlab.models.loading.source import ModelSource
 
 WINDOW, PIECES = 1024, [512, *[64] * 7, 48, *[1] * 16]
 

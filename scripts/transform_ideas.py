@@ -17,17 +17,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvlab.codecs.transform_entropy import TransformEntropy
+from kvlab.cache.tables import group_sample
+from kvlab.codecs.transform.entropy import TransformEntropy
 from kvlab.data.sources import Data, load_corpus
 from kvlab.layout import KINDS, Layer
 from kvlab.models.backend import Backend
 from kvlab.models.gradients import gradients_by_age
+from kvlab.models.loading.source import ModelSource
 from kvlab.models.model import Model
-from kvlab.models.source import ModelSource
 from kvlab.policies.plan import Plan
 from kvlab.policies.policy import Policy
-from kvlab.policies.tables import track_sample
-from kvlab.search.evidence import Check, Evidence
+from kvlab.search.gradients import CalibrationGradients, Check
 from kvlab.search.menu import SHORT_PAGES, Candidate
 from kvlab.search.pricing import Pricer
 
@@ -39,19 +39,19 @@ Point = tuple[float, float]  # bits a token, and KL
 
 def codec_point(pricer: Pricer, codec: TransformEntropy, step: float) -> Point:
     offers = [Candidate(replace(codec, step=step), kind) for kind in (["KV"] if codec.joint else KINDS)]
-    prices = [pricer.price(o.track(layer), o.codec, SHORT_PAGES) for layer in pricer.layout.cached for o in offers]
+    prices = [pricer.price(o.group(layer), o.codec, SHORT_PAGES) for layer in pricer.layout.cached for o in offers]
     return 8 * sum(price.token_bytes for price in prices), sum(price.by_age(1)[0] for price in prices)
 
 
 def coefficients(pricer: Pricer, layer: Layer) -> tuple[Tensor, Tensor, Tensor]:
     """The fitting windows' coefficients, then the checking windows' and their gradients: `[tokens, width]`."""
-    codec, evidence = TransformEntropy(), pricer.evidence
-    track = Candidate(codec, "KV").track(layer)
-    plan = pricer.fitted(Plan(Policy(sink=1, seal="token"), pricer.layout, {layer.index: (track,)}))
+    codec, gradients = TransformEntropy(), pricer.gradients
+    group = Candidate(codec, "KV").group(layer)
+    plan = pricer.fitted(Plan(Policy(sink=1, seal="token"), pricer.layout, {layer.index: (group,)}))
     found = []
-    for windows in (evidence.fitting, [check.by_age[0] for check in evidence.checking]):
-        sample, positions = track_sample(plan, track, [window[layer.index] for window in windows])
-        site = plan.site(track, track.stages[0], positions, torch.float32)
+    for windows in (gradients.fitting, [check.by_age[0] for check in gradients.checking]):
+        sample, positions = group_sample(plan, group, [window[layer.index] for window in windows])
+        site = plan.site(group, group.stages[0], positions, torch.float32)
         found.append(codec.analyse(sample.values, site)[0])
     assert codec.blocks(site)[0] == 1, "this script takes a layer as one block"
     pull = site.rope.undo(sample.gradients, positions).flatten(1)
@@ -99,7 +99,7 @@ def variants(pricer: Pricer, on_all_reads: Pricer) -> Iterator[tuple[str, Callab
     yield "and keys apart from values", partial(codec_point, pricer, replace(plain, joint=False))
     yield "and fitted to reads of all ages", partial(codec_point, on_all_reads, replace(plain, joint=False))
     layers = [coefficients(pricer, layer) for layer in pricer.layout.cached]
-    idea = partial(idea_point, layers, pricer.evidence.scored)
+    idea = partial(idea_point, layers, pricer.gradients.scored)
     yield "one step for all tokens, as code lengths", idea
     yield "with heavier tails (4 degrees of freedom)", partial(idea, freedom=4)
     yield "with lighter tails (16)", partial(idea, freedom=16)
@@ -122,7 +122,9 @@ def main() -> None:
     checks = [
         Check(windows[n], gradients_by_age(model, windows[n].ids, n, (AGE,), windows[n].scored)) for n in CHECKING
     ]
-    pricers = [Pricer(model.layout, Evidence(own, checks, (AGE,)), model.device) for own in (old_reads, all_reads)]
+    pricers = [
+        Pricer(model.layout, CalibrationGradients(own, checks, (AGE,)), model.device) for own in (old_reads, all_reads)
+    ]
     values = sum(layer.kv_heads * (layer.k_channels + layer.v_channels) for layer in model.layout.cached)
     print(f"| variant | bits at an estimated KL of {KL} |\n| --- | --- |")
     for name, point in variants(*pricers):

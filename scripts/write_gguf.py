@@ -16,8 +16,8 @@ import numpy as np
 
 import kvlab
 from kvlab.errors import InputError, JobError, require
-from kvlab.files import atomic
-from kvlab.models.source import ModelSource
+from kvlab.files.disk import atomic
+from kvlab.models.loading.source import ModelSource
 
 _OTHERS = "Convert the model with llama.cpp's convert_hf_to_gguf.py instead, and pass that file (--gguf or bench.gguf)."
 

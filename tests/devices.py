@@ -6,12 +6,12 @@ from torch.utils._pytree import tree_leaves
 
 from kvlab.attention.readers import OnePassReader, read_exact, store_layer
 from kvlab.attention.scoring import Scoring
-from kvlab.cli.jobs import compose_policy
+from kvlab.cache.accounting import Ledger
+from kvlab.config.compose import compose_policy
 from kvlab.layout import Layer, Layout
-from kvlab.metrics.attention import attention_drift
-from kvlab.metrics.pages import PageTable
+from kvlab.measure.attention import attention_drift
+from kvlab.measure.pages import PageTable
 from kvlab.numerics.rope import Rope
-from kvlab.policies.accounting import Ledger
 from kvlab.policies.plan import make_plan
 
 ROPE = Rope(tuple(10000 ** (-i / 32) for i in range(32)))
@@ -53,9 +53,9 @@ class Layered:
     def run(self):
         """Exact attention, attention under the plan, the drift, and the page table before it leaves the device."""
         plan, layer, (_, k, v), pages = self.plan, self.layer, self.qkv, PageTable(self.plan)
-        views, tracks = store_layer(plan, 0, k, v, None)
-        for track, stored in tracks:
-            pages.add(track, track.gather(k, v), stored)
+        views, groups = store_layer(plan, 0, k, v, None)
+        for group, stored in groups:
+            pages.add(group, group.gather(k, v), stored)
         return (
             read_exact(layer, *self.qkv, self.scoring),
             OnePassReader(plan, ledger=Ledger(plan))(layer, *self.qkv, self.scoring),

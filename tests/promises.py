@@ -14,12 +14,13 @@ from pathlib import Path
 import yaml
 
 import kvlab
-from kvlab.cli.catalogue import GROUPS, options, shipped
-from kvlab.codecs.registry import builtin_codecs, plain
-from kvlab.models.tiny import tiny_model, tiny_tokenizer
+from kvlab.codecs.specs import builtin_codecs, plain
+from kvlab.config.catalogue import GROUPS, options, shipped
+from kvlab.config.jobs import runner_class
+from kvlab.measure.settings import Settings
+from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 from kvlab.policies.registry import policy_types
 from kvlab.results.gate import Gate
-from kvlab.runners.job import Job, runner_class
 
 # The paths that the manual shows or that a plug-in had to import, and the classes that public calls return.
 PATHS = [
@@ -99,7 +100,7 @@ def keys():
     found |= {f"codec {name}": of_class(cls) for name, cls in builtin_codecs().items()}
     found |= {f"policy type {name}": of_class(cls) for name, cls in policy_types().items()}
     found |= {f"{name}.*": of_class(runner_class(name)) for name in options("runner")}
-    hints = inspect.get_annotations(Job, eval_str=True)
+    hints = inspect.get_annotations(Settings, eval_str=True)
     sections = ("model", "data", "backend", "calibration", "sample", "cache")
     return json.loads(json.dumps(found | {f"{name}.*": of_class(hints[name]) for name in sections}))
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kvlab
-from kvlab.models.dequantized import load_dequantized
+from kvlab.models.loading.dequantized import load_dequantized
 from tests.checkpoints.models import tiny
 from tests.data.samples import prose
 from tests.runners.test_weights import saved

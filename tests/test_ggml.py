@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from kvlab import InputError, Site, ggml
-from kvlab.codecs.registry import build_codec
+from kvlab.codecs.specs import build_codec
 
 SIZES = {"q4_0": 18, "q4_1": 20, "q5_0": 22, "q5_1": 24, "q8_0": 34, "iq4_nl": 18, "tq1_0": 54, "tq2_0": 66}
 GGUF_ENCODES = [*(name for name in SIZES if name != "iq4_nl"), "bf16", "f16", "f32"]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import kvlab
-from kvlab.models.tiny import FAMILIES
+from kvlab.models.loading.tiny import FAMILIES
 from tests.devices import CASES, Layered
 from tests.tiny import TINY
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from kvlab.attention.readers import OnePassReader
-from kvlab.cli.jobs import compose_policy
-from kvlab.metrics.logits import drift_figures
+from kvlab.cache.accounting import Ledger
+from kvlab.config.compose import compose_policy
+from kvlab.measure.logits import drift_figures
+from kvlab.models.loading.tiny import tiny_model
 from kvlab.models.model import Model
-from kvlab.models.tiny import tiny_model
-from kvlab.policies.accounting import Ledger
 from kvlab.policies.plan import make_plan
 from tests.devices import CASES, Layered, Watch
 
@@ -37,7 +37,7 @@ def test_a_batch_goes_from_ids_to_drift_on_the_device(dtype):
         with model.reading(OnePassReader(plan, ledger=Ledger(plan))) as arguments:
             hidden = model.hf.base_model(input_ids=ids, **arguments).last_hidden_state
         figures = drift_figures(hidden[0], hidden[1], torch.zeros(300, dtype=torch.long), model.logits, model.logits)
-    assert (figures.device.type, figures.shape, figures.dtype) == ("meta", (4, 300), torch.float32)
+    assert (figures.device.type, figures.shape, figures.dtype) == ("meta", (5, 300), torch.float32)
     assert (watch.mixed, watch.waits) == ([], [])
 
 

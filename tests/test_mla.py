@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kvlab import InputError, Site, mla
-from kvlab.codecs.mla import MlaFp8
+from kvlab.codecs.formats.mla import MlaFp8
 
 
 def plain_row(latent, rope):

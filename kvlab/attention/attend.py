@@ -9,8 +9,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from kvlab.attention.scoring import Scoring, grouped_matmul
 from kvlab.attention.views import View
+from kvlab.cache.storing import TokenSpan
 from kvlab.numerics.matmul import linear, onednn_pays
-from kvlab.policies.storing import Run
 
 # A token is paid for twice only if the queries of one block read it in different views, so blocks are short. A GPU
 # needs longer ones to stay busy.
@@ -27,14 +27,14 @@ class _Block:
     queries: list[Tensor]
     keys: list[Tensor]
     values: Tensor  # the views side by side
-    fringes: list[
+    partial_columns: list[
         tuple[slice, Tensor]
     ]  # the columns that not every query reads, each with its `[queries, columns]` mask
 
     def mask(self) -> Tensor:
         """`[queries, columns]`: what each query reads."""
         mask = self.values.new_ones(self.queries[0].shape[2], self.values.shape[2], dtype=torch.bool)
-        for columns, visible in self.fringes:
+        for columns, visible in self.partial_columns:
             mask[:, columns] = visible
         return mask
 
@@ -75,19 +75,19 @@ def _block(
 ) -> _Block:
     shortest, longest = position + rows.start + 1, position + rows.stop
     lengths = torch.arange(shortest, longest + 1, device=queries[0].device)
-    seen, keys, values, fringes, width = [], [], [], [], 0
+    seen, keys, values, partial_columns, width = [], [], [], [], 0
     for query, view, (k, v) in zip(queries, views, expanded, strict=True):
-        start, stop = view.band.span(shortest)[0], view.band.span(longest)[1]
+        start, stop = view.ages.span(shortest)[0], view.ages.span(longest)[1]
         if start < stop:
             seen.append(query[:, :, rows])
-            keys.append(Run(view.keys.start, k).between(start, stop))
-            values.append(Run(view.values.start, v).between(start, stop))
-            for first, last in view.band.fringes(shortest, longest):
-                fringes.append(
-                    (slice(width + first - start, width + last - start), view.band.mask(lengths, first, last))
+            keys.append(TokenSpan(view.keys.start, k).between(start, stop))
+            values.append(TokenSpan(view.values.start, v).between(start, stop))
+            for first, last in view.ages.partial_columns(shortest, longest):
+                partial_columns.append(
+                    (slice(width + first - start, width + last - start), view.ages.mask(lengths, first, last))
                 )
             width += stop - start
-    return _Block(seen, keys, _joined(values, 2), fringes)
+    return _Block(seen, keys, _joined(values, 2), partial_columns)
 
 
 def _joined(pieces: list[Tensor], axis: int) -> Tensor:
@@ -108,7 +108,7 @@ def _by_head(block: _Block, scoring: Scoring) -> Tensor:
         return _fused(block, scoring)
     keys = _joined(block.keys, 2)
     groups = (block.queries[0] * scoring.scale).unflatten(1, (keys.shape[1], -1))
-    hiding = [(columns, torch.where(visible, 0.0, -torch.inf)) for columns, visible in block.fringes]
+    hiding = [(columns, torch.where(visible, 0.0, -torch.inf)) for columns, visible in block.partial_columns]
     outputs = []
     for sequence in zip(groups, keys, block.values, strict=True):
         for q, k, v in zip(*sequence, strict=True):
@@ -120,7 +120,7 @@ def _by_head(block: _Block, scoring: Scoring) -> Tensor:
 
 
 def _fused(block: _Block, scoring: Scoring) -> Tensor:
-    mask = block.mask() if block.fringes else None
+    mask = block.mask() if block.partial_columns else None
     return _sdpa(block.queries[0], _joined(block.keys, 2), block.values, scoring, mask, causal=False)
 
 
@@ -132,7 +132,7 @@ def _unfused(block: _Block, scoring: Scoring) -> Tensor:
 
 def _is_causal(view: View, count: int) -> bool:
     """Whether the only view, which must then show each query all its tokens, never lets one slide out."""
-    return view.band.span(count) == (0, count)
+    return view.ages.span(count) == (0, count)
 
 
 def _has_tiled_kernel(q: Tensor) -> bool:

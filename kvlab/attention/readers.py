@@ -7,14 +7,14 @@ from torch import Tensor
 
 from kvlab.attention.attend import attend
 from kvlab.attention.scoring import Scoring
-from kvlab.attention.views import Held, View, assemble, exact_view, view_query
+from kvlab.attention.views import DecodedGroup, View, assemble, exact_view, view_query
+from kvlab.cache.accounting import Ledger
+from kvlab.cache.shelves import Shelves
+from kvlab.cache.storing import TokenSpan, store
 from kvlab.codecs.base import Coded
 from kvlab.errors import require
 from kvlab.layout import Layer
-from kvlab.policies.accounting import Ledger
-from kvlab.policies.plan import Plan, Track
-from kvlab.policies.shelves import Shelves
-from kvlab.policies.storing import Run, store
+from kvlab.policies.plan import HeadGroup, Plan
 
 Reader = Callable[[Layer, Tensor, Tensor, Tensor, Scoring], Tensor]
 """Takes a layer and the queries, cached keys and cached values of new tokens, and gives their attention output.
@@ -30,17 +30,23 @@ def read_exact(layer: Layer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) 
 
 def store_layer(
     plan: Plan, index: int, k: Tensor, v: Tensor, ledger: Ledger | None
-) -> tuple[list[View], list[tuple[Track, list[Coded]]]]:
-    """The views of whole sequences in a layer, and what each of its tracks stored."""
-    held, tracks = [], []
-    for track in plan.tracks[index]:
-        x = track.gather(k, v)
-        stored = store(plan, track, x)
+) -> tuple[list[View], list[tuple[HeadGroup, list[Coded]]]]:
+    """The views of whole sequences in a layer, and what each of its groups stored."""
+    held, groups = [], []
+    for group in plan.groups[index]:
+        x = group.gather(k, v)
+        stored = store(plan, group, x)
         if ledger is not None:
-            ledger.record(track, x, stored)
-        held.append(Held(track, Run(0, x), [Run(0, x), *(Run(plan.schedule.sink, coded.values) for coded in stored)]))
-        tracks.append((track, stored))
-    return assemble(plan.schedule, held, 1, k.shape[2]), tracks
+            ledger.record(group, x, stored)
+        held.append(
+            DecodedGroup(
+                group,
+                TokenSpan(0, x),
+                [TokenSpan(0, x), *(TokenSpan(plan.schedule.sink, coded.values) for coded in stored)],
+            )
+        )
+        groups.append((group, stored))
+    return assemble(plan.schedule, held, 1, k.shape[2]), groups
 
 
 class PlanReader:
@@ -101,11 +107,11 @@ class LiveReader(PlanReader):
         return (shelves for layer in self._layers.values() for shelves in layer)
 
     def take(self, layer: Layer, k: Tensor, v: Tensor) -> tuple[list[View], int]:
-        tracks = self.plan.tracks[layer.index]
-        new = [track.gather(k, v).detach() for track in tracks]
+        groups = self.plan.groups[layer.index]
+        new = [group.gather(k, v).detach() for group in groups]
         if layer.index not in self._layers:
-            self._layers[layer.index] = [Shelves(self.plan, track, x) for track, x in zip(tracks, new, strict=True)]
+            self._layers[layer.index] = [Shelves(self.plan, group, x) for group, x in zip(groups, new, strict=True)]
         shelves = self._layers[layer.index]
         position = shelves[0].length
-        held = [Held(track, *own.feed(x)) for track, own, x in zip(tracks, shelves, new, strict=True)]
+        held = [DecodedGroup(group, *own.feed(x)) for group, own, x in zip(groups, shelves, new, strict=True)]
         return assemble(self.plan.schedule, held, position + 1, position + k.shape[2]), position

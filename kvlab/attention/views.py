@@ -7,15 +7,15 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from kvlab.cache.storing import TokenSpan
 from kvlab.layout import Kind
 from kvlab.numerics.casts import saturate
-from kvlab.policies.plan import Plan, Stage, Track
+from kvlab.policies.plan import HeadGroup, Plan, Stage
 from kvlab.policies.schedule import Length, Schedule, at_most, window_start
-from kvlab.policies.storing import Run
 
 
 @dataclass(frozen=True)
-class Band:
+class AgeRange:
     """The tokens that are at least `recent` old but not yet `until` old. `recent=None` starts at the query itself."""
 
     schedule: Schedule
@@ -39,7 +39,7 @@ class Band:
         tokens = torch.arange(start, stop, device=lengths.device)
         return (tokens >= first) & (tokens < last)
 
-    def fringes(self, shortest: int, longest: int) -> list[tuple[int, int]]:
+    def partial_columns(self, shortest: int, longest: int) -> list[tuple[int, int]]:
         """The runs of tokens that the queries of these lengths do not all read in this band, though some may."""
         (start, shared_stop), (shared_start, stop) = self.span(shortest), self.span(longest)
         runs = [(start, shared_start), (shared_stop, stop)] if shared_start < shared_stop else [(start, stop)]
@@ -50,66 +50,71 @@ class Band:
 class View:
     """A band's keys and values as cached, and the stages whose codecs transform the queries that read them."""
 
-    band: Band
-    keys: Run
-    values: Run
-    query_stages: tuple[tuple[Track, Stage], ...] = ()
+    ages: AgeRange
+    keys: TokenSpan
+    values: TokenSpan
+    query_stages: tuple[tuple[HeadGroup, Stage], ...] = ()
 
 
 @dataclass(frozen=True)
-class Held:
-    """What a track can show: its sinks, then its exact tokens and each stage's decoding."""
+class DecodedGroup:
+    """What a group can show: its sinks, then its exact tokens and each stage's decoding."""
 
-    track: Track
-    sinks: Run
-    runs: Sequence[Run]
+    group: HeadGroup
+    sinks: TokenSpan
+    runs: Sequence[TokenSpan]
 
 
 def exact_view(k: Tensor, v: Tensor, window: int | None) -> View:
     """A whole sequence as the model made it."""
-    return View(Band(Schedule(), window), Run(0, k), Run(0, v))
+    return View(AgeRange(Schedule(), window), TokenSpan(0, k), TokenSpan(0, v))
 
 
-def assemble(schedule: Schedule, held: Sequence[Held], first: int, last: int) -> list[View]:
+def assemble(schedule: Schedule, held: Sequence[DecodedGroup], first: int, last: int) -> list[View]:
     """The views that the queries of lengths `first .. last` read, each cut to the tokens that any of them needs."""
-    window, dtype = held[0].track.layer.window, held[0].sinks.values.dtype
-    recents = sorted({stage.recent for item in held for stage in item.track.stages})
-    bands = [Band(schedule, window, recent, until) for recent, until in pairwise([None, *recents, None])]
+    window, dtype = held[0].group.layer.window, held[0].sinks.values.dtype
+    recents = sorted({stage.recent for item in held for stage in item.group.stages})
+    ranges = [AgeRange(schedule, window, recent, until) for recent, until in pairwise([None, *recents, None])]
     if recents[:1] == [0] and schedule.unit == 1:
-        del bands[0]  # even a query's own token is stored
+        del ranges[0]  # even a query's own token is stored
     views = []
-    for band in [Band(schedule, window, sinks=True), *reversed(bands)]:
-        start, stop = band.span(first)[0], band.span(last)[1]
+    for ages in [AgeRange(schedule, window, sinks=True), *reversed(ranges)]:
+        start, stop = ages.span(first)[0], ages.span(last)[1]
         if start >= stop:
             continue
-        reached = [sum(band.recent is not None and s.recent <= band.recent for s in item.track.stages) for item in held]
+        reached = [sum(ages.recent is not None and s.recent <= ages.recent for s in item.group.stages) for item in held]
         pieces = [
-            (item.track, (item.sinks if band.sinks else item.runs[count]).between(start, stop))
+            (item.group, (item.sinks if ages.sinks else item.runs[count]).between(start, stop))
             for item, count in zip(held, reached, strict=True)
         ]
-        stages = [(item.track, item.track.stages[n - 1]) for item, n in zip(held, reached, strict=True) if n]
+        stages = [(item.group, item.group.stages[n - 1]) for item, n in zip(held, reached, strict=True) if n]
         transforming = tuple((t, s) for t, s in stages if "K" in t.kind and s.codec.traits.transforms_query)
         views.append(
-            View(band, Run(start, _join(pieces, "K", dtype)), Run(start, _join(pieces, "V", dtype)), transforming)
+            View(
+                ages,
+                TokenSpan(start, _join(pieces, "K", dtype)),
+                TokenSpan(start, _join(pieces, "V", dtype)),
+                transforming,
+            )
         )
     return views
 
 
 def view_query(plan: Plan, view: View, q: Tensor, positions: Tensor) -> Tensor:
     """`q`, `[batch, query_heads, queries, channels]` at `positions`, as it meets the keys of `view`."""
-    for track, stage in view.query_stages:
-        site = plan.site(track, stage, positions.expand(len(q), -1), q.dtype)
-        groups = list(q.chunk(track.layer.kv_heads, 1))
-        changed = stage.codec.query(torch.cat([groups[head] for head in track.heads], 1).to(site.dtype), site)
-        for head, group in zip(track.heads, saturate(changed, q.dtype).chunk(len(track.heads), 1), strict=True):
-            groups[head] = group
-        q = torch.cat(groups, 1)
+    for group, stage in view.query_stages:
+        site = plan.site(group, stage, positions.expand(len(q), -1), q.dtype)
+        by_head = list(q.chunk(group.layer.kv_heads, 1))
+        changed = stage.codec.query(torch.cat([by_head[head] for head in group.heads], 1).to(site.dtype), site)
+        for head, own in zip(group.heads, saturate(changed, q.dtype).chunk(len(group.heads), 1), strict=True):
+            by_head[head] = own
+        q = torch.cat(by_head, 1)
     return q
 
 
-def _join(pieces: Sequence[tuple[Track, Tensor]], kind: Kind, dtype: torch.dtype) -> Tensor:
-    mine = [(track, saturate(track.only(kind, x), dtype)) for track, x in pieces if kind in track.kind]
+def _join(pieces: Sequence[tuple[HeadGroup, Tensor]], kind: Kind, dtype: torch.dtype) -> Tensor:
+    mine = [(group, saturate(group.only(kind, x), dtype)) for group, x in pieces if kind in group.kind]
     if len(mine) == 1:
         return mine[0][1]
-    by_head = {head: x[:, row] for track, x in mine for row, head in enumerate(track.heads)}
+    by_head = {head: x[:, row] for group, x in mine for row, head in enumerate(group.heads)}
     return torch.stack([by_head[head] for head in sorted(by_head)], 1)

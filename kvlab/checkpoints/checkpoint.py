@@ -14,7 +14,7 @@ from kvlab.checkpoints.schemes import pair_up, stated_block
 from kvlab.checkpoints.shards import INDEX, raw_tensors
 from kvlab.checkpoints.stored import Stored, select
 from kvlab.errors import InputError, require, suggest
-from kvlab.files import user_path
+from kvlab.files.disk import user_path
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kvlab.checkpoints.stored import Box, Stored, covering, slices
 from kvlab.errors import InputError, require
-from kvlab.textfiles import require_file
+from kvlab.files.text import require_file
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9

@@ -11,8 +11,8 @@ from torch import Tensor
 from kvlab.checkpoints.shards import Raw, raw_tensors
 from kvlab.checkpoints.stored import Box, Stored, covering
 from kvlab.errors import InputError, require
+from kvlab.files.text import read_json
 from kvlab.numerics.floats import decode_e2m1, decode_e8m0, unpack_nibbles
-from kvlab.textfiles import read_json
 
 DEFAULT_BLOCK = (128, 128)
 _PLAIN = {"F64": "fp64", "F32": "fp32", "F16": "fp16", "BF16": "bf16", "I64": "int64", "BOOL": "bool"}

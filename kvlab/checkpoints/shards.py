@@ -9,8 +9,8 @@ from torch import Tensor
 
 from kvlab.checkpoints.stored import Box, slices
 from kvlab.errors import InputError, require
-from kvlab.tensorfiles import open_safetensors
-from kvlab.textfiles import read_json
+from kvlab.files.tensors import open_safetensors
+from kvlab.files.text import read_json
 
 INDEX = "model.safetensors.index.json"
 

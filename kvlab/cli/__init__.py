@@ -1,1 +1,1 @@
-"""The command line and Hydra's configs."""
+"""The command line."""

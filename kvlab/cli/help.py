@@ -1,6 +1,6 @@
 """The text of --help."""
 
-from kvlab.cli.catalogue import headline, options
+from kvlab.config.catalogue import headline, options
 
 _OPENING = """\
 kvlab measures what a KV-cache quantization policy costs on a language model.

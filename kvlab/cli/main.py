@@ -22,14 +22,11 @@ def run(*overrides: str) -> "Results":
     """
     from kvlab.cli.session import run_command
 
-    finish = run_command(*_split(overrides))
-    problems = [*(failure.text for failure in finish.failures), *finish.breaches]
-    if problems:
-        refused = finish.failures and all(failure.status == "refused" for failure in finish.failures)
-        raise (InputError if refused else JobError)(
-            "\n".join([*problems, f"The results are in {finish.results.folder}."])
-        )
-    return finish.results
+    sweep = run_command(*_split(overrides))
+    if sweep.exit_code:
+        message = "\n".join([*sweep.problems, f"The results are in {sweep.results.folder}."])
+        raise InputError(message) if sweep.exit_code == 2 else JobError(message)
+    return sweep.results
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -63,13 +60,11 @@ def _main(arguments: Sequence[str]) -> int:
         return 0
     from kvlab.cli.session import run_command
 
-    finish = run_command(*_split(arguments))
-    _show(finish.text)
-    for problem in [*(failure.text for failure in finish.failures), *finish.breaches]:
+    sweep = run_command(*_split(arguments))
+    _show(sweep.text)
+    for problem in sweep.problems:
         log.error("%s", problem)
-    if finish.failures:
-        return 2 if all(failure.status == "refused" for failure in finish.failures) else 1
-    return 3 if finish.breaches else 0
+    return sweep.exit_code
 
 
 def _show(text: str) -> None:

@@ -1,87 +1,73 @@
 """One command from start to end: check every job, run them, then write the tables, plots and report."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from kvlab.cli.catalogue import config_loader
-from kvlab.cli.compose import Composer
-from kvlab.cli.jobs import Request
-from kvlab.cli.launch import launch
-from kvlab.cli.launchers import choose_launcher
-from kvlab.cli.overrides import last_wins, parse
-from kvlab.cli.sweep import expand
-from kvlab.errors import InputError, require
+from kvlab.config.catalogue import config_loader
+from kvlab.config.compose import Composer
+from kvlab.config.launchers import choose_launcher
+from kvlab.config.overrides import last_wins, parse
+from kvlab.config.sweep import expand
+from kvlab.errors import require
+from kvlab.jobs.execute import JobStatus
+from kvlab.jobs.job import Job
+from kvlab.jobs.launch import launch
+from kvlab.measure.context import Shared
 from kvlab.results.load import Results, load
 from kvlab.results.publish import publish, write_report
-from kvlab.results.store import check_landing, rebuild
-from kvlab.results.terminal import summary_text
-from kvlab.runners.context import Context, Shared
-from kvlab.runners.evaluate import possible_measures
-from kvlab.runners.execute import Receipt, inspect
+from kvlab.results.store import rebuild
 from kvlab.runners.report import Report
 
 
 @dataclass(frozen=True)
-class Finish:
+class SweepResult:
     results: Results
     text: str  # for the terminal
-    receipts: Sequence[Receipt] = ()
-    breaches: Sequence[str] = field(default_factory=list)
+    statuses: Sequence[JobStatus]
+    breaches: Sequence[str]
 
     @property
-    def failures(self) -> list[Receipt]:
-        return [receipt for receipt in self.receipts if receipt.status in ("failed", "refused")]
+    def problems(self) -> list[str]:
+        return [*(each.text for each in self.statuses if each.status in ("failed", "refused")), *self.breaches]
+
+    @property
+    def exit_code(self) -> int:
+        seen = {each.status for each in self.statuses}
+        return 1 if "failed" in seen else 2 if "refused" in seen else 3 if self.breaches else 0
 
 
-def run_command(arguments: Sequence[str], multirun: bool) -> Finish:
+def run_command(arguments: Sequence[str], multirun: bool) -> SweepResult:
     shared = Shared()
     with config_loader() as loader:
         composer = Composer(loader)
-        requests = expand(composer, arguments, multirun)
-        merged = composer.merged(last_wins([parse(argument, multirun)[0] for argument in arguments]))
-        launcher = choose_launcher(merged, requests)
-        first = requests[0].job()
-        if isinstance(first.runner, Report):
-            return _report(requests, first.runner)
-        check_landing(first.out)
-        for request in requests:
-            _check(request, shared, named=len(requests) > 1)
-    receipts = launch(requests, shared, launcher)
-    rebuild(first.out)
-    results = load(first.out)
-    blocks = [receipt.text for receipt in receipts if receipt.status in ("ok", "skipped") and receipt.text]
-    if any(request.job().runner.tabulated for request in requests):
-        blocks = [summary_text(results), *blocks, _where(first.out, publish(first.out))]
+        jobs = expand(composer, arguments, multirun, shared)
+        launcher = choose_launcher(composer.merged(last_wins([parse(each, multirun)[0] for each in arguments])), jobs)
+    out = jobs[0].settings.out
+    if isinstance(jobs[0].runner, Report):
+        require(len(jobs) == 1, "runner=report cannot be swept. List the folders: report.folders=[A,B].")
+        return _report(jobs[0], jobs[0].runner.folders)
+    statuses = launch(jobs, shared, launcher)
+    rebuild(out)
+    results = load(out)
+    done = [(job, each) for job, each in zip(jobs, statuses, strict=True) if each.status in ("ok", "skipped")]
+    blocks = [each.text for _, each in done if each.text]
+    if any(job.runner.tabulated for job in jobs):
+        blocks = [repr(results), *blocks, _where(out, publish(out))]
     rows = results.summary.set_index("job")
-    breaches = [
-        breach
-        for request, receipt in zip(requests, receipts, strict=True)
-        if receipt.status in ("ok", "skipped")
-        for breach in request.gate().breaches(rows.loc[[receipt.job]].iloc[0])
-    ]
-    return Finish(results, "\n\n".join(blocks), receipts, breaches)
+    breaches = [breach for job, each in done for breach in job.gate.breaches(rows.loc[[each.job]].iloc[0])]
+    return SweepResult(results, "\n\n".join(blocks), statuses, breaches)
 
 
-def _check(request: Request, shared: Shared, named: bool) -> None:
-    try:
-        job = request.job()
-        inspect(job, request.ticket, shared)
-        request.gate().check_measures(possible_measures(Context(job, shared)))
-    except InputError as error:
-        raise InputError(f"{error} (In the job '{request.ticket.label}'.)" if named else str(error)) from None
-
-
-def _report(requests: Sequence[Request], runner: Report) -> Finish:
-    request = requests[0]
-    require(len(requests) == 1, "runner=report cannot be swept. List the folders: report.folders=[A,B].")
+def _report(job: Job, folders: Sequence[Path]) -> SweepResult:
     require(
-        runner.folders or request.config.get("out"), "runner=report needs results: out=DIR or report.folders=[A,B]."
+        folders or job.settings.out.exists() or job.settings.was_given("out"),
+        "runner=report needs results: out=DIR or report.folders=[A,B].",
     )
-    folders = runner.folders or (request.out,)
-    paths, results = write_report(folders, request.out), load(*folders)
-    breaches = [breach for _, row in results.summary.iterrows() for breach in request.gate().breaches(row)]
-    return Finish(results, f"{summary_text(results)}\n\n{_where(None, paths)}", (), breaches)
+    folders = folders or (job.settings.out,)
+    paths, results = write_report(folders, job.settings.out), load(*folders)
+    breaches = [breach for _, row in results.summary.iterrows() for breach in job.gate.breaches(row)]
+    return SweepResult(results, f"{results!r}\n\n{_where(None, paths)}", (), breaches)
 
 
 def _where(tables: Path | None, paths: Sequence[Path]) -> str:

@@ -10,8 +10,10 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
+from kvlab.codecs.registry import resolve
 from kvlab.errors import InputError
 from kvlab.numerics.rope import Rope
+from kvlab.options import build
 
 Parts = dict[str, Tensor]
 """What a codec writes. A part is `[pages, heads, ...]`, or `[pages, 1, ...]` if the heads share it.
@@ -151,10 +153,11 @@ class Codec:
 
     @classmethod
     def from_spec(cls, spec: Any, where: str = "codec") -> Codec:
-        """The codec that a config names; see `kvlab.codecs.registry.build_codec`."""
-        from kvlab.codecs.registry import build_codec
+        """A codec from a name, `{name: NAME, option: ...}`, or the shorthand `MODE/SCHEME/BITS[/DTYPE]`.
 
-        return build_codec(spec, where)
+        A name is a built-in one in either case, `module:Class`, or `path/to/file.py:Class`.
+        """
+        return spec if isinstance(spec, Codec) else build(*resolve(spec, Codec, where), where)
 
 
 class Sketch(Codec):

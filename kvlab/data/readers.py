@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from kvlab.data.tokenizer import require_unicode
 from kvlab.errors import InputError, require, suggest
-from kvlab.textfiles import json_lines, require_file, text_chunks
+from kvlab.files.text import json_lines, require_file, text_chunks
 
 JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _BETWEEN_RECORDS = "\n\n"

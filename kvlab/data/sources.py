@@ -16,7 +16,7 @@ from kvlab.data.readers import JSONL_SUFFIXES, HeldText, Text, open_text
 from kvlab.data.tokenizer import MARGIN, Tokenizer, added_bos, decode, encode, first_tokens
 from kvlab.data.windows import Corpus, Window, hash_text, text_window
 from kvlab.errors import InputError, require
-from kvlab.textfiles import json_lines
+from kvlab.files.text import json_lines
 
 log = logging.getLogger(__name__)
 

@@ -14,14 +14,14 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from kvlab.attention.attend import attend
 from kvlab.attention.readers import read_exact
 from kvlab.attention.scoring import Scoring
-from kvlab.attention.views import Band, View
+from kvlab.attention.views import AgeRange, View
+from kvlab.cache.storing import TokenSpan
+from kvlab.cache.tables import LayerSample
 from kvlab.layout import Layer
 from kvlab.models.model import Model
 from kvlab.numerics.casts import working_dtype
 from kvlab.numerics.matmul import linear
 from kvlab.policies.schedule import Schedule
-from kvlab.policies.storing import Run
-from kvlab.policies.tables import LayerSample
 
 _BY_TOKEN = Schedule(seal="token")
 _CHUNK = 128
@@ -67,21 +67,23 @@ def gradients_by_age(
     Tokens are drawn at the `scored` positions, by default all. One backward pass serves every age.
     """
     cached: dict[int, tuple[Tensor, Tensor]] = {}
-    nudges: dict[int, list[Tensor]] = {}  # the keys' and the values', each with a leading axis of ages
+    perturbations: dict[int, list[Tensor]] = {}  # the keys' and the values', each with a leading axis of ages
 
     def reader(layer: Layer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         index = layer.index if layer.reads is None else layer.reads
-        if index not in nudges:  # checkpointing calls a layer twice
+        if index not in perturbations:  # checkpointing calls a layer twice
             cached[index] = k.detach().cpu().clone(), v.detach().cpu().clone()
-            nudges[index] = [x.new_zeros(len(ages), *x.shape, requires_grad=True) for x in (k, v)]
-        keys, values = (x + nudge.to(x.device) for x, nudge in zip((k, v), nudges[index], strict=True))
+            perturbations[index] = [x.new_zeros(len(ages), *x.shape, requires_grad=True) for x in (k, v)]
+        keys, values = (
+            x + perturbation.to(x.device) for x, perturbation in zip((k, v), perturbations[index], strict=True)
+        )
         views = [
-            View(Band(schedule, layer.window, age, until), Run(0, own_k), Run(0, own_v))
+            View(AgeRange(schedule, layer.window, age, until), TokenSpan(0, own_k), TokenSpan(0, own_v))
             for age, until, own_k, own_v in zip(ages, [*ages[1:], None], keys, values, strict=True)
         ]
         if ages[0] or schedule != _BY_TOKEN:
-            exact = Band(schedule, layer.window, None, ages[0]), Band(schedule, layer.window, sinks=True)
-            views += [View(band, Run(0, k), Run(0, v)) for band in exact]
+            exact = AgeRange(schedule, layer.window, None, ages[0]), AgeRange(schedule, layer.window, sinks=True)
+            views += [View(own, TokenSpan(0, k), TokenSpan(0, v)) for own in exact]
         return attend([q] * len(views), 0, views, scoring)
 
     if checkpointing is None:
@@ -94,10 +96,10 @@ def gradients_by_age(
         hidden = model.hf.base_model(input_ids=ids[None].to(model.device), **arguments).last_hidden_state[0]
         hidden = hidden if scored is None else hidden[scored.to(hidden.device)]
         pull = _likelihood_gradient(model, hidden.detach(), seed)
-        leaves = [nudge for pair in nudges.values() for nudge in pair]
-        by_band = torch.autograd.grad(hidden, leaves, pull, materialize_grads=True)
-    older = [gradient.cpu().flip(0).cumsum(0).flip(0) for gradient in by_band]
-    layers = list(zip(nudges, older[::2], older[1::2], strict=True))
+        leaves = [perturbation for pair in perturbations.values() for perturbation in pair]
+        by_range = torch.autograd.grad(hidden, leaves, pull, materialize_grads=True)
+    older = [gradient.cpu().flip(0).cumsum(0).flip(0) for gradient in by_range]
+    layers = list(zip(perturbations, older[::2], older[1::2], strict=True))
     return [{index: LayerSample(*cached[index], k[age], v[age]) for index, k, v in layers} for age in range(len(ages))]
 
 

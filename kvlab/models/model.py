@@ -42,9 +42,9 @@ class Model:
         with self.reading(reader) as arguments:
             return self.hf.base_model(input_ids=ids.to(self.device), **arguments).last_hidden_state
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """`[..., vocabulary]`. Call it on a chunk of tokens at a time."""
-        config, head = self.configs[0], self.hf.get_output_embeddings()
+    def logits(self, hidden: Tensor, head: Any = None) -> Tensor:
+        """`[..., vocabulary]`. Call it on a chunk of tokens at a time. `head` stands in for the output layer."""
+        config, head = self.configs[0], head or self.hf.get_output_embeddings()
         with fast_linears(head):
             logits = head(hidden)
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)

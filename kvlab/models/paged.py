@@ -12,12 +12,12 @@ import torch
 from transformers import Cache
 
 from kvlab.attention.readers import LiveReader, OnePassReader
+from kvlab.cache.accounting import EXACT_BYTES, exact_bytes_at
+from kvlab.cache.shelves import Shelves
 from kvlab.errors import require
 from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.hooks import ReaderCache, hooked, text_configs
-from kvlab.policies.accounting import EXACT_BYTES, exact_bytes_at
 from kvlab.policies.plan import Plan
-from kvlab.policies.shelves import Shelves
 
 log = logging.getLogger(__name__)
 Prefill = Literal["stored", "exact"]
@@ -194,7 +194,7 @@ def applied(model: Any, plan: Plan, prefill: Prefill = "stored") -> Iterator[Non
         guard.remove()
         router.applied = None
         router.after(None)
-    recents = [stage.recent for track in plan.all_tracks() for stage in track.stages]
+    recents = [stage.recent for group in plan.all_groups() for stage in group.stages]
     if recents and not plan.schedule.units(router.longest, min(recents)):
         log.warning(
             "The policy stored no token, so it changed nothing: the longest sequence had %d. "

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from kvlab.codecs.base import Codec, Parts, Site
-from kvlab.codecs.candidates import LadderTier
-from kvlab.codecs.grouped import PageMode
-from kvlab.codecs.ladder import Ladder
-from kvlab.codecs.registry import build_codec, codec_spec
-from kvlab.codecs.tiers import TierOptions
+from kvlab.codecs.formats.grouped import PageMode
+from kvlab.codecs.specs import build_codec, codec_spec
+from kvlab.codecs.wrappers.candidates import LadderTier
+from kvlab.codecs.wrappers.ladder import Ladder
+from kvlab.codecs.wrappers.tiers import TierOptions
 from kvlab.errors import InputError, require
 from kvlab.layout import Kind
 from kvlab.options import build, convert
@@ -138,7 +138,7 @@ def _on_cpu(tables: Tables | None) -> Tables:
 
 
 def _open(page: EncodedPage, tables: Tables | None) -> tuple[PageMode, Parts, Site]:
-    codec = decoder_of(page)
+    codec = decoder_of(page.header, page.parts)
     shown = {name: torch.from_numpy(np.require(part, requirements=["C", "W"])) for name, part in page.parts.items()}
     parts = {name: part.view(_HELD_AS.get(part.dtype, part.dtype))[None, None] for name, part in shown.items()}
     site = Site(torch.arange(page.header.token_count)[None], page.header.head_dim, kind=page.header.kind)

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from kvlab.codecs.escape import EscapeType
-from kvlab.codecs.grouped import WordOrder
-from kvlab.codecs.lowrank import Basis
+from kvlab.codecs.formats.escape import EscapeType
+from kvlab.codecs.formats.grouped import WordOrder
+from kvlab.codecs.formats.lowrank import Basis
 from kvlab.errors import InputError, require
 from kvlab.layout import Kind
 from kvlab.options import build

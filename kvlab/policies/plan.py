@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kvlab.codecs.base import Codec, Site
 from kvlab.codecs.exact import Exact
-from kvlab.codecs.registry import codec_text
+from kvlab.codecs.specs import codec_text
 from kvlab.codecs.wrapper import Wrapper
 from kvlab.errors import InputError, require
 from kvlab.layout import KINDS, Kind, Layer, Layout
@@ -24,12 +24,12 @@ from kvlab.policies.rules import select
 from kvlab.policies.schedule import Schedule
 
 Tables = Mapping[str, Mapping[str, Tensor]]
-"""Calibrated tables, by `Track.key`."""
+"""Calibrated tables, by `HeadGroup.key`."""
 
 
 @dataclass(frozen=True)
 class Stage:
-    """One age in a track: tokens at least `recent` old are held by `codec`."""
+    """One age in a group: tokens at least `recent` old are held by `codec`."""
 
     age: int
     recent: int
@@ -37,7 +37,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Track:
+class HeadGroup:
     """Heads of one layer and kind that share their stages. With no stages they stay exact."""
 
     layer: Layer
@@ -57,7 +57,7 @@ class Track:
         return f"{self.layer.index}.{self.kind}.{self.heads[0]}.{stage.age}"
 
     def gather(self, k: Tensor, v: Tensor) -> Tensor:
-        """This track's share of a layer's keys and values, all `[batch, heads, tokens, channels]`."""
+        """This group's share of a layer's keys and values, all `[batch, heads, tokens, channels]`."""
         x = torch.cat([k, v], -1) if self.kind == "KV" else {"K": k, "V": v}[self.kind]
         return x if len(self.heads) == x.shape[1] else torch.stack([x[:, head] for head in self.heads], 1)
 
@@ -83,7 +83,7 @@ class Plan:
 
     policy: Policy
     layout: Layout
-    tracks: Mapping[int, tuple[Track, ...]]  # by layer, for the layers that hold a cache
+    groups: Mapping[int, tuple[HeadGroup, ...]]  # by layer, for the layers that hold a cache
     remarks: tuple[str, ...] = ()
     tables: Tables = field(default_factory=dict)
     _moved: dict[tuple[str, torch.device], Mapping[str, Tensor]] = field(default_factory=dict, init=False, repr=False)
@@ -92,11 +92,11 @@ class Plan:
     def schedule(self) -> Schedule:
         return Schedule(self.policy.sink, self.policy.page_size, self.policy.seal)
 
-    def all_tracks(self) -> Iterator[Track]:
-        return (track for tracks in self.tracks.values() for track in tracks)
+    def all_groups(self) -> Iterator[HeadGroup]:
+        return (group for groups in self.groups.values() for group in groups)
 
-    def stages(self) -> Iterator[tuple[Track, Stage]]:
-        return ((track, stage) for track in self.all_tracks() for stage in track.stages)
+    def stages(self) -> Iterator[tuple[HeadGroup, Stage]]:
+        return ((group, stage) for group in self.all_groups() for stage in group.stages)
 
     def has(self, trait: str) -> bool:
         """Whether any codec in the plan has this field of `Traits` set."""
@@ -107,22 +107,22 @@ class Plan:
         distinct = {id(tables): tables for tables in self.tables.values()}  # stages may share theirs
         return sum(table.nbytes for tables in distinct.values() for table in tables.values())
 
-    def site(self, track: Track, stage: Stage, positions: Tensor, dtype: torch.dtype) -> Site:
+    def site(self, group: HeadGroup, stage: Stage, positions: Tensor, dtype: torch.dtype) -> Site:
         """The site of pages at `positions`, `[pages, tokens]`, in a model of `dtype`."""
-        place = track.key(stage), positions.device
+        place = group.key(stage), positions.device
         if place not in self._moved:
             self._moved[place] = {name: table.to(place[1]) for name, table in self.tables.get(place[0], {}).items()}
         return Site(
             positions,
-            track.channels,
-            track.heads,
-            track.layer.index,
-            track.kind,
-            key_channels=track.layer.k_channels if track.kind == "KV" else 0,
+            group.channels,
+            group.heads,
+            group.layer.index,
+            group.kind,
+            key_channels=group.layer.k_channels if group.kind == "KV" else 0,
             dtype=working_dtype(dtype),
             seed=self.policy.seed,
             tables=self._moved[place],
-            rope=track.rope,
+            rope=group.rope,
         )
 
     def unit_positions(self, first: int, count: int, device: torch.device, batch: int = 1) -> Tensor:
@@ -134,10 +134,10 @@ class Plan:
 def make_plan(policy: Policy, layout: Layout) -> Plan:
     """Resolve `policy` for a model, and refuse whatever it could not do there."""
     chosen, remarks = _choose_codecs(policy, layout)
-    tracks = {layer.index: _tracks(policy, layer, chosen) for layer in layout.cached}
-    plan = Plan(policy, layout, tracks, (*remarks, *policy.remarks(layout)))
-    for track, stage in plan.stages():
-        _check(plan, track, stage)
+    groups = {layer.index: _groups(policy, layer, chosen) for layer in layout.cached}
+    plan = Plan(policy, layout, groups, (*remarks, *policy.remarks(layout)))
+    for group, stage in plan.stages():
+        _check(plan, group, stage)
     return plan
 
 
@@ -213,8 +213,8 @@ def _stages(policy: Policy, layer: Layer, kind: Kind, head: int, chosen: _Choice
     return tuple(stage for stage in stages if layer.window is None or stage.recent < layer.window)
 
 
-def _tracks(policy: Policy, layer: Layer, chosen: _Choices) -> tuple[Track, ...]:
-    groups: list[Track] = []
+def _groups(policy: Policy, layer: Layer, chosen: _Choices) -> tuple[HeadGroup, ...]:
+    groups: list[HeadGroup] = []
     heads: dict[int, list[int]] = defaultdict(list)
     for head in range(layer.kv_heads):
         k, v = (_stages(policy, layer, kind, head, chosen) for kind in KINDS)
@@ -224,14 +224,16 @@ def _tracks(policy: Policy, layer: Layer, chosen: _Choices) -> tuple[Track, ...]
                 f"{joint[0].mode} codes keys and values together, so in layer {layer.index} both kinds need it, "
                 "at every age and with the same `recent`.",
             )
-        for group in [Track(layer, "KV", (), k)] if joint else [Track(layer, "K", (), k), Track(layer, "V", (), v)]:
+        for group in (
+            [HeadGroup(layer, "KV", (), k)] if joint else [HeadGroup(layer, "K", (), k), HeadGroup(layer, "V", (), v)]
+        ):
             if group not in groups:
                 groups.append(group)
             heads[groups.index(group)].append(head)
     return tuple(replace(group, heads=tuple(heads[number])) for number, group in enumerate(groups))
 
 
-def _check(plan: Plan, track: Track, stage: Stage) -> None:
+def _check(plan: Plan, group: HeadGroup, stage: Stage) -> None:
     codec = stage.codec
     try:
         require(
@@ -239,10 +241,10 @@ def _check(plan: Plan, track: Track, stage: Stage) -> None:
             "it looks across a page's tokens, so a query would see later tokens. Use policy.seal=page.",
         )
         require(
-            not (track.layer.latent and codec.traits.transforms_query and "K" in track.kind),
+            not (group.layer.latent and codec.traits.transforms_query and "K" in group.kind),
             "it transforms the query, which kvlab does not model for a latent cache. Turn that option off.",
         )
-        codec.check(plan.site(track, stage, plan.unit_positions(0, 1, torch.device("cpu")), torch.float32))
+        codec.check(plan.site(group, stage, plan.unit_positions(0, 1, torch.device("cpu")), torch.float32))
     except InputError as error:
         name = codec_text(codec) if isinstance(codec, Wrapper) else codec.mode  # a wrapper's mode is its inner codec's
-        raise InputError(f"{name} cannot hold kind {track.kind} of layer {track.layer.index}: {error}") from None
+        raise InputError(f"{name} cannot hold kind {group.kind} of layer {group.layer.index}: {error}") from None

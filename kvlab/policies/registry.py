@@ -1,28 +1,19 @@
 """Policies to and from the form that they take in YAML."""
 
-import importlib
-import pkgutil
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
-import kvlab.policies
-from kvlab.codecs.registry import plain
+from kvlab.codecs.specs import plain
 from kvlab.errors import InputError, require, suggest
 from kvlab.options import build
+from kvlab.plugins import named_classes
 from kvlab.policies.policy import Policy
 
 FORMAT_VERSION = 1
 
 
-@cache
 def policy_types() -> dict[str, type[Policy]]:
-    found = {}
-    for entry in pkgutil.iter_modules(kvlab.policies.__path__):
-        for value in vars(importlib.import_module(f"kvlab.policies.{entry.name}")).values():
-            if isinstance(value, type) and issubclass(value, Policy) and value.type:
-                found[value.type] = value
-    return found
+    return named_classes("kvlab.policies", Policy, "type")
 
 
 def build_policy(spec: Mapping[str, Any]) -> Policy:

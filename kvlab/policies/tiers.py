@@ -6,8 +6,8 @@ from typing import ClassVar, Literal
 
 from kvlab.codecs.base import Codec
 from kvlab.codecs.exact import Exact
-from kvlab.codecs.tiers import TierOptions
-from kvlab.codecs.uniform import Uniform
+from kvlab.codecs.formats.uniform import Uniform
+from kvlab.codecs.wrappers.tiers import TierOptions
 from kvlab.errors import require
 from kvlab.layout import KINDS, Kind, Layout
 from kvlab.policies.policy import Policy

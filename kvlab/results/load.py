@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from kvlab.errors import require
-from kvlab.files import atomic, user_path
-from kvlab.results.export import latex_table
+from kvlab.files.disk import atomic, user_path
 from kvlab.results.folders import Folders
 from kvlab.results.paired import Comparison, compare
 from kvlab.results.ranking import Ranking, Row, failures, rankings
-from kvlab.results.terminal import summary_text
+from kvlab.results.report.latex import latex_table
+from kvlab.results.report.terminal import summary_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -116,13 +116,13 @@ class Results:
         `jobs` narrows it to those jobs. Where they have several protocols, `protocol` picks one by the start of its
         hash or by words from its description.
         """
-        from kvlab.results.plots import draw_one
+        from kvlab.results.report.plots import draw_one
 
         return draw_one(self._ranking(jobs, protocol), name)
 
     def save_plots(self, folder: Path | str, format: str = "pdf") -> list[Path]:
         """Write every plot that the tables allow into `folder`, as pdf, svg or png."""
-        from kvlab.results.plots import draw_all
+        from kvlab.results.report.plots import draw_all
 
         require(format in ("pdf", "svg", "png"), f"Plots are saved as pdf, svg or png, not '{format}'.")
         return [drawn.save(user_path(folder)) for drawn in draw_all(self.rankings, format)]
@@ -143,10 +143,10 @@ class Results:
         return fit[0]
 
     def __repr__(self) -> str:
-        return summary_text(self)
+        return summary_text(self.rankings, self.failures)
 
     def _repr_html_(self) -> str:
-        from kvlab.results.markup import render
+        from kvlab.results.report.markup import render
 
         return render("notebook.html", results=self)
 

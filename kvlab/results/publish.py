@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kvlab.errors import require
-from kvlab.files import atomic, user_path
+from kvlab.files.disk import atomic, user_path
 from kvlab.results.load import load
-from kvlab.results.plots import draw_all, is_plot
-from kvlab.results.report import report_html
+from kvlab.results.report.html import report_html
+from kvlab.results.report.plots import draw_all, is_plot
 from kvlab.results.store import check_folder, locked
 
 
@@ -35,5 +35,5 @@ def write_report(folders: Sequence[Path | str], out: Path | str) -> list[Path]:
                 if is_plot(path) and path not in paths:
                     path.unlink()
         with atomic(out / "report.html") as draft:
-            draft.write_text(report_html(results, drawn), encoding="utf-8")
+            draft.write_text(report_html(results.rankings, results.failures, drawn), encoding="utf-8")
     return [*paths, out / "report.html"]

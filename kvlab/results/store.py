@@ -13,9 +13,9 @@ import pyarrow as pa
 from filelock import FileLock
 
 from kvlab.errors import InputError, require
-from kvlab.files import atomic, remove, remove_abandoned, writing
+from kvlab.files.disk import atomic, remove, remove_abandoned, writing
+from kvlab.files.text import read_json
 from kvlab.results.tables import SCHEMAS, common_schema, conform, open_table, read_table, table_names, write_table
-from kvlab.textfiles import read_json
 
 # Everything these match is written under the lock, so whoever holds it sees only what killed writers left.
 _LEFTOVERS = ("jobs/.partial-*", ".partial-*.parquet", ".partial-*-report.html", "plots/.partial-*")

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from kvlab.errors import InputError, require
-from kvlab.files import atomic
+from kvlab.files.disk import atomic
 
 FORMAT_VERSION = 1
 _VERSION_KEY = b"kvlab_format_version"

@@ -1,1 +1,1 @@
-"""The jobs that kvlab can run, one per file."""
+"""One file for each kind of job."""

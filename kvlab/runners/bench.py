@@ -12,21 +12,21 @@ import pandas as pd
 import torch
 
 from kvlab.codecs.base import Codec
-from kvlab.codecs.registry import codec_text
+from kvlab.codecs.specs import codec_text
 from kvlab.errors import InputError, require
-from kvlab.files import hash_json
+from kvlab.files.disk import hash_json
+from kvlab.jobs.job import Runner
+from kvlab.measure.benchmarks.codecs import codec_tasks, default_codecs, small_site
+from kvlab.measure.benchmarks.peers import time_llama_perplexity, time_quantized_cache
+from kvlab.measure.benchmarks.stages import FIXED_POLICIES, stage_tasks
+from kvlab.measure.benchmarks.timing import Row, measure
+from kvlab.measure.context import Context
+from kvlab.measure.outcome import Outcome, protocol_columns
+from kvlab.measure.reference import reference_trace
 from kvlab.policies.plan import make_plan
-from kvlab.results.plots.speed import speed
-from kvlab.results.plots.style import encode
-from kvlab.results.speed import ratio_table, speed_text
-from kvlab.runners.benchmarks.codecs import codec_tasks, default_codecs, small_site
-from kvlab.runners.benchmarks.peers import time_llama_perplexity, time_quantized_cache
-from kvlab.runners.benchmarks.stages import FIXED_POLICIES, stage_tasks
-from kvlab.runners.benchmarks.timing import Row, measure
-from kvlab.runners.context import Context
-from kvlab.runners.describe import protocol_columns
-from kvlab.runners.job import Outcome, Runner
-from kvlab.runners.reference import reference_trace
+from kvlab.results.report.plots.speed import speed
+from kvlab.results.report.plots.style import encode
+from kvlab.results.report.speed import ratio_table, speed_text
 
 Part = Literal["codecs", "stages", "peers"]
 _USES = ("model", "data", "mode", "policy", "calibration", "sample", "cache")
@@ -67,17 +67,17 @@ class Bench(Runner):
         )
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
-        job = context.job
+        settings = context.settings
         for part, keys in _KEYS.items():
             for key in keys if part not in self.parts else ():
-                require(not job.was_given(key), f"{key} has no effect unless bench.parts has {part}. Remove it.")
+                require(not settings.was_given(key), f"{key} has no effect unless bench.parts has {part}. Remove it.")
         for codec in self.codecs or ():
             small_site(codec)
         if self.gguf is not None:
             require(self._program, f"There is no program {self.llama_perplexity}. Check bench.llama_perplexity.")
             require(self.gguf.is_file(), f"There is no file {self.gguf}. Check bench.gguf.")
             require(
-                job.data.name != "chat" and job.data.score_from in (None, job.data.window // 2),
+                settings.data.name != "chat" and settings.data.score_from in (None, settings.data.window // 2),
                 "llama-perplexity scores the second half of each window of plain text. Use the same here.",
             )
         return context.input_hashes() | context.check_policy() if "stages" in self.parts else {}
@@ -111,12 +111,12 @@ class Bench(Runner):
         return rows + stepping
 
     def _outcome(self, context: Context, table: pd.DataFrame, notes: list[str]) -> Outcome:
-        job, threads, ratios = context.job, torch.get_num_threads(), ratio_table(table)
-        machine = f"{_processor()}, {job.backend.describe()}, {threads} thread(s), torch {torch.__version__}"
+        settings, threads, ratios = context.settings, torch.get_num_threads(), ratio_table(table)
+        machine = f"{_processor()}, {settings.backend.describe()}, {threads} thread(s), torch {torch.__version__}"
         title = f"{protocol_columns(context)['protocol_text']}; {machine}" if "stages" in self.parts else machine
         plot = context.scratch / "bench.png"
         plot.write_bytes(encode(speed(table, title), "png"))
-        where = f"Every timing: {job.out / 'bench.parquet'}\nPlot: {job.out / plot.name}"
+        where = f"Every timing: {settings.out / 'bench.parquet'}\nPlot: {settings.out / plot.name}"
         blocks = [f"{title}\nMedians, with the least and the most.", speed_text(table, ratios), "\n".join(notes), where]
         # A protocol of its own, so that a benchmark is never ranked among policies.
         summary = {"protocol": hash_json([self.name, title])[:12], "protocol_text": title, "threads": threads}

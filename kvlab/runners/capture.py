@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvlab.errors import require
-from kvlab.files import atomic, free_disk
-from kvlab.runners.context import Context
-from kvlab.runners.describe import protocol_columns
-from kvlab.runners.job import Outcome, Runner
-from kvlab.runners.reference import trace_bytes, trace_origin, write_trace
+from kvlab.files.disk import atomic, free_disk
+from kvlab.jobs.job import Runner
+from kvlab.measure.context import Context
+from kvlab.measure.outcome import Outcome, protocol_columns
+from kvlab.measure.reference import trace_bytes, trace_origin, write_trace
 from kvlab.traces.trace import CONTENTS, Content, Trace
 
 
@@ -24,7 +24,7 @@ class Capture(Runner):
     tabulated = False
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
-        hashes, path = context.input_hashes(), context.job.out / "trace"
+        hashes, path = context.input_hashes(), context.settings.out / "trace"
         needed = trace_bytes(context, context.corpus, _content(context))
         free = free_disk(path)
         require(
@@ -37,14 +37,14 @@ class Capture(Runner):
 
     def run(self, context: Context) -> Sequence[Outcome]:
         self._check_target(context)
-        path = context.job.out / "trace"
+        path = context.settings.out / "trace"
         with atomic(path) as draft:
             write_trace(context, context.corpus, draft, _content(context))
         return [Outcome(protocol_columns(context), text=f"Trace: {path}")]
 
     @staticmethod
     def _check_target(context: Context) -> None:
-        path = context.job.out / "trace"
+        path = context.settings.out / "trace"
         if path.exists():
             old = Trace(path).manifest if (path / "trace.json").is_file() else None
             same = old and trace_origin(context, context.corpus).items() <= old.source.items()
@@ -55,4 +55,4 @@ class Capture(Runner):
 
 
 def _content(context: Context) -> Content:
-    return "qkv" if "attention" in context.job.measures else "kv"
+    return "qkv" if "attention" in context.settings.measures else "kv"

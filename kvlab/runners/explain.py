@@ -9,15 +9,16 @@ from typing import Any
 
 import pandas as pd
 
-from kvlab.codecs.registry import codec_text
+from kvlab.cache.accounting import exact_bytes_at, group_bytes_at
+from kvlab.cache.sizing import unit_bytes_range
+from kvlab.cache.tables import load_tables
+from kvlab.codecs.specs import codec_text
 from kvlab.errors import require
-from kvlab.policies.accounting import exact_bytes_at, track_bytes_at
-from kvlab.policies.plan import Plan, Track, make_plan
-from kvlab.policies.sizing import unit_bytes_range
-from kvlab.policies.tables import load_tables
-from kvlab.runners.context import Context
-from kvlab.runners.describe import policy_columns, schedule_text
-from kvlab.runners.job import Outcome, Runner
+from kvlab.jobs.job import Runner
+from kvlab.measure.context import Context
+from kvlab.measure.outcome import Outcome, policy_columns, schedule_text
+from kvlab.policies.plan import HeadGroup, Plan, make_plan
+from kvlab.results.report.layout import table_text
 
 
 @dataclass(frozen=True)
@@ -35,33 +36,36 @@ class Explain(Runner):
         require(self.context >= 1 and self.memory_gb > 0, "context and memory_gb must be above 0.")
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
-        make_plan(context.job.policy, context.planned_layout)
+        make_plan(context.settings.policy, context.planned_layout)
         return {}
 
     def run(self, context: Context) -> Sequence[Outcome]:
-        plan = make_plan(context.job.policy, context.planned_layout)
+        plan = make_plan(context.settings.policy, context.planned_layout)
         if plan.policy.tables:
             plan = load_tables(plan, plan.policy.tables, None)
         sizes: dict[tuple[Any, ...], tuple[float, float]] = {}
         rows = []
-        for track in plan.all_tracks():
+        for group in plan.all_groups():
             # Layers are mostly alike, and sizing a calibrated codec takes a fit.
-            alike = len(track.heads), track.channels, track.kind, track.layer.window, repr(track.stages)
-            key = (*alike, track.layer.index if plan.tables else None)
+            alike = len(group.heads), group.channels, group.kind, group.layer.window, repr(group.stages)
+            key = (*alike, group.layer.index if plan.tables else None)
             if key not in sizes:
-                sizes[key] = self._track_bytes(plan, track)
-            rows.append((track.layer.index, track.kind, _ranges(track.heads), _stages_text(track), *sizes[key]))
+                sizes[key] = self._group_bytes(plan, group)
+            rows.append((group.layer.index, group.kind, _ranges(group.heads), _stages_text(group), *sizes[key]))
         table = pd.DataFrame(rows, columns=["layer_id", "kind", "heads", "codecs", "least_bytes", "most_bytes"])
         least, most = (float(table[name].sum(skipna=False)) for name in ("least_bytes", "most_bytes"))
         exact = exact_bytes_at(plan, self.context)
-        summary = {"model": context.job.model.label, "bits_per_value": 16 * most / exact if least == most else None}
-        lines = [f"{plan.policy.name} on {context.job.model.label}: {schedule_text(plan)}", *_notes(plan), ""]
-        lines += [*_layer_lines(table), "", *self._memory_lines(least, most, exact)]
+        summary = {
+            "model": context.settings.model.label,
+            "bits_per_value": 16 * most / exact if least == most else None,
+        }
+        lines = [f"{plan.policy.name} on {context.settings.model.label}: {schedule_text(plan)}", *_notes(plan), ""]
+        lines += [_layer_text(table), "", *self._memory_lines(least, most, exact)]
         return [Outcome(policy_columns(plan) | summary, {"explain": table}, text="\n".join(lines))]
 
-    def _track_bytes(self, plan: Plan, track: Track) -> tuple[float, float]:
-        ranges = [unit_bytes_range(plan, track, stage) or (math.nan, math.nan) for stage in track.stages]
-        least, most = (track_bytes_at(plan.schedule, track, [r[end] for r in ranges], self.context) for end in (0, 1))
+    def _group_bytes(self, plan: Plan, group: HeadGroup) -> tuple[float, float]:
+        ranges = [unit_bytes_range(plan, group, stage) or (math.nan, math.nan) for stage in group.stages]
+        least, most = (group_bytes_at(plan.schedule, group, [r[end] for r in ranges], self.context) for end in (0, 1))
         return least, most
 
     def _memory_lines(self, least: float, most: float, exact: int) -> list[str]:
@@ -88,19 +92,15 @@ def _ranges(numbers: Iterable[int]) -> str:
     return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}..{run[-1]}" for run in runs)
 
 
-def _stages_text(track: Track) -> str:
-    stages = ", then ".join(f"{codec_text(stage.codec)} from age {stage.recent}" for stage in track.stages) or "exact"
-    return stages if track.layer.window is None else f"{stages} (sliding window of {track.layer.window})"
+def _stages_text(group: HeadGroup) -> str:
+    stages = ", then ".join(f"{codec_text(stage.codec)} from age {stage.recent}" for stage in group.stages) or "exact"
+    return stages if group.layer.window is None else f"{stages} (sliding window of {group.layer.window})"
 
 
-def _layer_lines(table: pd.DataFrame) -> list[str]:
+def _layer_text(table: pd.DataFrame) -> str:
     groups = table.groupby(["kind", "heads", "codecs"], sort=False)["layer_id"].agg(_ranges).reset_index()
-    cells = [
-        ("layers", "kind", "heads", "codec"),
-        *groups[["layer_id", "kind", "heads", "codecs"]].itertuples(index=False),
-    ]
-    widths = [max(len(row[column]) for row in cells) for column in range(3)]
-    return ["  ".join([*map(str.ljust, row[:3], widths), row[3]]) for row in cells]
+    rows = groups[["layer_id", "kind", "heads", "codecs"]].itertuples(index=False)
+    return table_text([("layers", "kind", "heads", "codec"), *rows], "lll")
 
 
 def _notes(plan: Plan) -> list[str]:

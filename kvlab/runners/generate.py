@@ -11,16 +11,18 @@ from torch import Tensor
 from kvlab.data.tokenizer import added_bos, decode, encode, require_unicode
 from kvlab.data.windows import Corpus, Window, hash_text
 from kvlab.errors import require
-from kvlab.metrics.texts import compare_texts
+from kvlab.jobs.job import Runner
+from kvlab.measure.answers import USES, check_task, force_answers
+from kvlab.measure.calibration import ready_plan
+from kvlab.measure.context import Context, corpus_hash
+from kvlab.measure.drift import token_table
+from kvlab.measure.outcome import Outcome
+from kvlab.measure.progress import progress
+from kvlab.measure.texts import compare_texts
 from kvlab.models.decoding import greedy, stop_tokens
 from kvlab.models.paged import LiveCache, check_holds_bytes
 from kvlab.policies.plan import Plan, make_plan
 from kvlab.policies.registry import build_policy
-from kvlab.runners.calibrate import ready_plan
-from kvlab.runners.context import Context, corpus_hash
-from kvlab.runners.job import Outcome, Runner
-from kvlab.runners.progress import progress
-from kvlab.runners.tasks import USES, check_task, force_answers, task_columns
 
 _SCORES = ["same_text", "first_difference", "agreement", "repetition", "repetition_ref"]
 
@@ -42,24 +44,24 @@ class Generate(Runner):
         require(self.prompts is None or (self.prompts and all(self.prompts)), "prompts must list texts, none empty.")
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
-        job, templated = context.job, self._templated(context)
+        settings, templated = context.settings, self._templated(context)
         require(
             context.tokenizer.chat_template or not templated,
-            f"generate.chat_template: {job.model.label} has none. Remove it, or use the instruction-tuned model.",
+            f"generate.chat_template: {settings.model.label} has none. Remove it, or use the instruction-tuned model.",
         )
-        logs = self.prompts is None and job.data.name == "chat"
+        logs = self.prompts is None and settings.data.name == "chat"
         require(
             not (logs and self.chat_template is False),
             "data=chat always takes the chat template. Use data=file instead.",
         )
         require(
-            (templated and self.prompts is None and not logs) or not job.was_given("generate.instruction"),
+            (templated and self.prompts is None and not logs) or not settings.was_given("generate.instruction"),
             "generate.instruction has no effect: it only follows a window of text inside a chat template. Remove it.",
         )
         check_holds_bytes(make_plan(context.policy, context.planned_layout))
         prompts = self._prompts(context)
         context.check_length(max(map(len, prompts)) + self.new_tokens, "The longest prompt with generate.new_tokens")
-        return check_task(context, _corpus(prompts, [[]] * len(prompts)), reads_data=self.prompts is None)
+        return check_task(context, self.name, _corpus(prompts, [[]] * len(prompts)), reads_data=self.prompts is None)
 
     def run(self, context: Context) -> Sequence[Outcome]:
         prompts, plan, tokenizer = self._prompts(context), ready_plan(context), context.tokenizer
@@ -84,18 +86,18 @@ class Generate(Runner):
         ]
         # Once two texts part, nothing after it compares. Drift along the reference's text does, to the end.
         corpus, table = _corpus(prompts, references), pd.DataFrame(rows)
-        tokens, ledger = force_answers(context, plan, corpus, [len(prompt) for prompt in prompts])
-        what = f"{self.new_tokens} new tokens after {len(prompts)} prompt(s) of up to {max(map(len, prompts))}"
-        summary = task_columns(context, corpus, what, tokens, ledger)
+        lengths = [len(prompt) for prompt in prompts]
+        what = f"{self.new_tokens} new tokens after {len(prompts)} prompt(s) of up to {max(lengths)}"
+        tokens, summary = force_answers(context, plan, corpus, lengths, self.name, what)
         summary |= {score: table[score].mean() for score in _SCORES}
-        return [Outcome(summary, {"tokens": tokens.drop(columns=["top1", "top1_ref"]), "generations": table})]
+        return [Outcome(summary, {"tokens": token_table(tokens, tokenizer), "generations": table})]
 
     def _write(self, context: Context, plan: Plan, prompts: Sequence[Tensor]) -> list[tuple[list[int], int]]:
         """Each prompt's new tokens, and the bytes that its cache then holds."""
         model, written = context.model, []
         stops = stop_tokens(model, context.tokenizer)
         for prompt in progress(prompts, "generating", "prompt"):
-            cache = LiveCache(model.hf, plan, context.job.prefill)
+            cache = LiveCache(model.hf, plan, context.settings.prefill)
             written.append((greedy(model, cache, prompt, self.new_tokens, stops), cache.nbytes_16bit))
         return written
 
@@ -111,7 +113,7 @@ class Generate(Runner):
                 return [torch.tensor([*bos, *encode(tokenizer, text)]) for text in texts]
         else:
             starts = [window.ids[: _last_run(window.scored) + 1] for window in context.corpus.windows]
-            if context.job.data.name == "chat" or not templated:
+            if context.settings.data.name == "chat" or not templated:
                 return starts
             texts = [f"{decode(tokenizer, ids[len(bos) :].tolist())}\n\n{self.instruction}" for ids in starts]
         turns = ([{"role": "user", "content": text}] for text in texts)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvlab.runners.job import Runner
+from kvlab.jobs.job import Runner
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,16 @@ from typing import Any
 
 import pandas as pd
 
-from kvlab.data import needles
-from kvlab.data.needles import Prompt, Task
 from kvlab.data.windows import Corpus, hash_text
 from kvlab.errors import require
-from kvlab.runners.calibrate import ready_plan
-from kvlab.runners.context import Context
-from kvlab.runners.job import Outcome, Runner
-from kvlab.runners.tasks import USES, check_task, force_answers, task_columns
+from kvlab.jobs.job import Runner
+from kvlab.measure.answers import USES, check_task, force_answers
+from kvlab.measure.calibration import ready_plan
+from kvlab.measure.context import Context
+from kvlab.measure.drift import token_table
+from kvlab.measure.outcome import Outcome
+from kvlab.tasks import needles
+from kvlab.tasks.needles import Prompt, Task
 
 _SCORES = ["exact_match", "exact_match_ref", "answer_logprob", "answer_logprob_ref"]
 
@@ -46,25 +48,26 @@ class Retrieval(Runner):
     def prepare(self, context: Context) -> Mapping[str, Any]:
         context.check_length(max(self.lengths), "retrieval.lengths")
         require(
-            "key_value" in self.tasks or not context.job.was_given("retrieval.lookups"),
+            "key_value" in self.tasks or not context.settings.was_given("retrieval.lookups"),
             "retrieval.lookups has no effect without key_value among retrieval.tasks. Remove it.",
         )
-        return check_task(context, _corpus(self._prompts(context)), reads_data=False)
+        return check_task(context, self.name, _corpus(self._prompts(context)), reads_data=False)
 
     def run(self, context: Context) -> Sequence[Outcome]:
         prompts = self._prompts(context)
-        corpus = _corpus(prompts)
-        tokens, ledger = force_answers(context, ready_plan(context), corpus, [prompt.document for prompt in prompts])
+        answers, documents = sum(len(each.questions) for each in prompts), [each.document for each in prompts]
+        what = f"retrieval at up to {max(self.lengths)} tokens, {answers} answers in {len(prompts)} prompts"
+        tokens, summary = force_answers(context, ready_plan(context), _corpus(prompts), documents, self.name, what)
         table = pd.DataFrame(row for number, prompt in enumerate(prompts) for row in _answers(number, prompt, tokens))
-        what = f"retrieval at up to {max(self.lengths)} tokens, {len(table)} answers in {len(prompts)} prompts"
-        summary = task_columns(context, corpus, what, tokens, ledger)
         summary |= {score: table[score].mean() for score in _SCORES}
         if not table["exact_match_ref"].any():
             summary["remarks"].append("The unquantized model finds no answer either, so exact match shows nothing.")
-        return [Outcome(summary, {"tokens": tokens.drop(columns=["top1", "top1_ref"]), "retrieval": table})]
+        return [Outcome(summary, {"tokens": token_table(tokens, context.tokenizer), "retrieval": table})]
 
     def _prompts(self, context: Context) -> list[Prompt]:
-        return context.shared.once(("needles", context.job.model, self), lambda: list(self._write(context.tokenizer)))
+        return context.shared.once(
+            ("needles", context.settings.model, self), lambda: list(self._write(context.tokenizer))
+        )
 
     def _write(self, tokenizer: Any) -> Iterator[Prompt]:
         # A prompt's seed is its own place in the grid, so that it stays the same when the grid grows.

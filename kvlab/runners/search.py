@@ -9,28 +9,28 @@ import pandas as pd
 import torch
 
 from kvlab.attention.readers import read_exact
+from kvlab.cache.accounting import Ledger
+from kvlab.cache.tables import save_policy
 from kvlab.data.windows import Corpus
 from kvlab.errors import InputError, require
-from kvlab.files import hash_json
+from kvlab.files.disk import hash_json
+from kvlab.jobs.job import Runner
 from kvlab.layout import Layout
-from kvlab.policies import llamacpp, vllm
-from kvlab.policies.accounting import Ledger
+from kvlab.measure.context import Context, corpus_hash
+from kvlab.measure.drift import measure_drift
+from kvlab.measure.evaluation import evaluate
+from kvlab.measure.outcome import Outcome, schedule_text
+from kvlab.measure.progress import progress
+from kvlab.policies.engines import llamacpp, vllm
 from kvlab.policies.plan import Plan
 from kvlab.policies.policy import Policy
 from kvlab.policies.registry import policy_spec
-from kvlab.policies.tables import save_policy
-from kvlab.runners.context import Context, corpus_hash
-from kvlab.runners.describe import schedule_text
-from kvlab.runners.drift import measure_drift
-from kvlab.runners.evaluate import evaluate
-from kvlab.runners.job import Outcome, Runner
-from kvlab.runners.progress import progress
-from kvlab.search.budget import Scale, Target
-from kvlab.search.contest import Contest, Entry
+from kvlab.search.budget import BitCounter, Target
 from kvlab.search.design import Designer
-from kvlab.search.evidence import Evidence
+from kvlab.search.gradients import CalibrationGradients
 from kvlab.search.menu import candidates, entropy_codecs, fixed_codecs, screen
 from kvlab.search.pricing import Pricer
+from kvlab.search.selector import Entry, Selector
 
 _ENGINES = {"llamacpp": llamacpp.candidates, "vllm": vllm.candidates}
 _SHORTEST_WINDOW = 64
@@ -65,7 +65,7 @@ class Search(Runner):
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
         hashes, windows = context.input_hashes(), context.calibration_corpus.windows
-        require("logits" in context.job.measures, "A search is judged by KL. Add logits to measures.")
+        require("logits" in context.settings.measures, "A search is judged by KL. Add logits to measures.")
         require(
             len(windows) >= 2,
             "A search needs two calibration windows or more, to fit on some and check on others. "
@@ -77,7 +77,8 @@ class Search(Runner):
         )
         if self.space in _ENGINES:
             require(
-                not context.job.was_given("search.ages"), f"search.ages has no effect with {self.space}. Remove it."
+                not context.settings.was_given("search.ages"),
+                f"search.ages has no effect with {self.space}. Remove it.",
             )
             require(
                 _ENGINES[self.space](context.planned_layout),
@@ -87,19 +88,19 @@ class Search(Runner):
         return hashes | {"calibration_text": corpus_hash(context.calibration_corpus), "presets": presets}
 
     def run(self, context: Context) -> Sequence[Outcome]:
-        contest, aim = self._contest(context), self._aim
-        engines = contest.enter(_engine_policies(context, contest.pricer.layout))
-        engines += contest.enter(contest.with_skipped_layers(engines, aim))
-        presets = contest.enter(_for_checkpoint(context, self.presets))
+        selector, aim = self._selector(context), self._aim
+        engines = selector.enter(_engine_policies(context, selector.pricer.layout))
+        engines += selector.enter(selector.with_skipped_layers(engines, aim))
+        presets = selector.enter(_for_checkpoint(context, self.presets))
         if self.space in _ENGINES:
             engines = [entry for entry in engines if entry.plan.policy.type == self.space]
-        fields = {"engine": contest.decide(engines, aim)}
+        fields = {"engine": selector.decide(engines, aim)}
         if self.space not in _ENGINES:
-            fields["design"] = self._designs(contest)
-            fields["preset"] = contest.decide([entry for entry in presets if self._allows(entry.plan)], aim)
+            fields["design"] = self._designs(selector)
+            fields["preset"] = selector.decide([entry for entry in presets if self._allows(entry.plan)], aim)
         winner = min((entry for own in fields.values() for entry in own if entry.tried), key=lambda e: e.rank(aim))
         if self.kl is not None or self.space != "all":
-            fields["preset"] = contest.decide(presets, Target(bits=self.bits or winner.bits))
+            fields["preset"] = selector.decide(presets, Target(bits=self.bits or winner.bits))
         shown = {"found": winner} | {
             role: fields[role][0] for role in ("preset", "engine") if fields[role] and fields[role][0].tried
         }
@@ -120,21 +121,21 @@ class Search(Runner):
     def _allows(self, plan: Plan) -> bool:
         return self.space == "all" or all(stage.codec.traits.fixed_rate for _, stage in plan.stages())
 
-    def _contest(self, context: Context) -> Contest:
-        corpus, seed = context.calibration_corpus, context.job.calibration.seed
-        key = context.run_key(corpus_hash(corpus), seed, context.job.data.window)
+    def _selector(self, context: Context) -> Selector:
+        corpus, seed = context.calibration_corpus, context.settings.calibration.seed
+        key = context.run_key(corpus_hash(corpus), seed, context.settings.data.window)
         study = context.shared.latest("samples", ("search", key), lambda: _Study(context))
         scored = torch.cat([window.scored + 1 for window in context.corpus.windows])
         lengths = scored if self.context is None else torch.tensor([self.context])
         margin = 0.0 if self.bits is None else _BITS_MARGIN if self.margin is None else self.margin
-        scale = Scale(study.pricer.layout, lengths, margin)
-        return Contest(study.pricer, study.quick, scale, partial(study.trial, context))
+        counter = BitCounter(study.pricer.layout, lengths, margin)
+        return Selector(study.pricer, study.quick, counter, partial(study.trial, context))
 
-    def _designs(self, contest: Contest) -> list[Entry]:
-        codecs = fixed_codecs() + (entropy_codecs(contest.pricer.layout) if self.space == "all" else [])
-        menu = screen(contest.quick, list(candidates(codecs)))
-        designer = Designer(contest.pricer, menu, contest.scale, partial(progress, what="pricing", unit="layer"))
-        entries = [entry for ages in range(1, self.ages + 1) for entry in contest.design(designer, ages, self._aim)]
+    def _designs(self, selector: Selector) -> list[Entry]:
+        codecs = fixed_codecs() + (entropy_codecs(selector.pricer.layout) if self.space == "all" else [])
+        menu = screen(selector.quick, list(candidates(codecs)))
+        designer = Designer(selector.pricer, menu, selector.counter, partial(progress, what="pricing", unit="layer"))
+        entries = [entry for ages in range(1, self.ages + 1) for entry in selector.design(designer, ages, self._aim)]
         return sorted(entries, key=lambda entry: entry.rank(self._aim))
 
     def _outcomes(self, context: Context, shown: dict[str, Entry], table: pd.DataFrame) -> list[Outcome]:
@@ -144,7 +145,7 @@ class Search(Runner):
         for role, entry in shown.items():
             name = entry.plan.policy.name
             if name not in seen:
-                seen[name] = evaluate(context, entry.plan, context.job.measures, self.context)
+                seen[name] = evaluate(context, entry.plan, context.settings.measures, self.context)
             own = dict(seen[name].summary)
             own["budget_bits"] = own.pop("context_bits", own["bits_per_value"])
             own |= {"role": role, "predicted_bits": entry.bits, "predicted_kl": entry.estimated_kl}
@@ -187,9 +188,9 @@ class _Study:
     def __init__(self, context: Context) -> None:
         model, (fitting, checking) = context.model, _split(context.calibration_corpus.windows)
         model.check_head()
-        seed = context.job.calibration.seed
-        evidence = Evidence.gather(model, fitting, checking, seed, partial(progress, what="calibrating"))
-        self.pricer = Pricer(model.layout, evidence, model.device)
+        seed = context.settings.calibration.seed
+        gradients = CalibrationGradients.gather(model, fitting, checking, seed, partial(progress, what="calibrating"))
+        self.pricer = Pricer(model.layout, gradients, model.device)
         self.quick = self.pricer.on_one_window()
         self._checking = Corpus(tuple(checking), "")
         self._hidden = [model.hidden(window.ids[None], read_exact)[0].cpu() for window in checking]
@@ -217,7 +218,7 @@ def _for_checkpoint(context: Context, policies: Sequence[Policy]) -> list[Policy
     usable = []
     for policy in policies:
         try:
-            usable.append(Context(replace(context.job, policy=policy), context.shared).policy)
+            usable.append(Context(replace(context.settings, policy=policy), context.shared).policy)
         except InputError:
             continue  # the engine would refuse it for this checkpoint
     return usable

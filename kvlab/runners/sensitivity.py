@@ -9,26 +9,26 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from kvlab.cache.storing import store
+from kvlab.cache.tables import calibrated_stages
 from kvlab.codecs.base import Codec
-from kvlab.codecs.registry import codec_text
+from kvlab.codecs.specs import codec_text
 from kvlab.errors import require
+from kvlab.jobs.job import Runner
+from kvlab.measure.calibration import ready_plan
+from kvlab.measure.context import Context, corpus_hash
+from kvlab.measure.drift import measure_drift
+from kvlab.measure.outcome import Outcome, protocol_columns, schedule_text
+from kvlab.measure.progress import progress
+from kvlab.measure.reference import reference_trace
 from kvlab.models.gradients import gradients_by_age
 from kvlab.policies.basic import UniformPolicy
-from kvlab.policies.plan import Plan, Track, make_plan
+from kvlab.policies.plan import HeadGroup, Plan, make_plan
 from kvlab.policies.policy import Policy
 from kvlab.policies.schedule import Schedule
-from kvlab.policies.storing import store
-from kvlab.policies.tables import calibrated_stages
-from kvlab.runners.calibrate import ready_plan
-from kvlab.runners.context import Context, corpus_hash
-from kvlab.runners.describe import protocol_columns, schedule_text
-from kvlab.runners.drift import measure_drift
-from kvlab.runners.job import Outcome, Runner
-from kvlab.runners.progress import progress
-from kvlab.runners.reference import reference_trace
 from kvlab.search.estimate import cost, error_products
 
-_Place = tuple[str, Track]  # a codec's name, and a layer and kind
+_Place = tuple[str, HeadGroup]  # a codec's name, and a layer and kind
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,9 @@ class Sensitivity(Runner):
         self._policies()
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
-        job, hashes = context.job, context.input_hashes()
+        settings, hashes = context.settings, context.input_hashes()
         require(
-            self.seal == "page" or not job.was_given("sensitivity.page_size"),
+            self.seal == "page" or not settings.was_given("sensitivity.page_size"),
             "sensitivity.page_size has no effect when tokens are stored one by one. Add sensitivity.seal=page.",
         )
         for codec in self.codecs:
@@ -70,17 +70,19 @@ class Sensitivity(Runner):
         )
         if any(map(calibrated_stages, plans)):
             return hashes | {"calibration_text": corpus_hash(context.calibration_corpus)}
-        require(not job.was_given("calibration"), "calibration.* has no effect, as no codec fits tables. Remove it.")
+        require(
+            not settings.was_given("calibration"), "calibration.* has no effect, as no codec fits tables. Remove it."
+        )
         return hashes
 
     def run(self, context: Context) -> Sequence[Outcome]:
         context.model.check_head()
         plans = {policy.name: ready_plan(context, policy) for policy in self._policies()}
         layers, heads = [], []
-        for (name, track), (bits, whole, *by_head) in self._estimate(context, plans).items():
-            place = {"codec": name, "layer_id": track.layer.index, "kind": track.kind}
+        for (name, group), (bits, whole, *by_head) in self._estimate(context, plans).items():
+            place = {"codec": name, "layer_id": group.layer.index, "kind": group.kind}
             layers.append({**place, "bits": bits, "kl": whole})
-            heads += [{**place, "kv_head_id": head, "kl": kl} for head, kl in zip(track.heads, by_head, strict=True)]
+            heads += [{**place, "kv_head_id": head, "kl": kl} for head, kl in zip(group.heads, by_head, strict=True)]
         table = pd.DataFrame(layers)
         summary = {**protocol_columns(context), "schedule": schedule_text(next(iter(plans.values())))}
         if self.direct:
@@ -106,32 +108,32 @@ class Sensitivity(Runner):
         sizes: dict[_Place, list[tuple[float, int]]] = defaultdict(list)
         for seed, window in enumerate(progress(windows * self.draws, "estimating")):
             (samples,) = gradients_by_age(model, window.ids, seed, (self.recent,), window.scored, self._schedule)
-            for name, track in _places(plans):
-                sample = samples[track.layer.index]
-                for coded in store(plans[name], track, track.gather(sample.k, sample.v).to(model.device)):
-                    products = error_products(track, sample, self.sink, coded.values)
-                    costs[name, track].append(cost(torch.cat([products.sum(0, keepdim=True), products])).sum(1))
+            for name, group in _places(plans):
+                sample = samples[group.layer.index]
+                for coded in store(plans[name], group, group.gather(sample.k, sample.v).to(model.device)):
+                    products = error_products(group, sample, self.sink, coded.values)
+                    costs[name, group].append(cost(torch.cat([products.sum(0, keepdim=True), products])).sum(1))
                     size = float((coded.payload_bytes + coded.metadata_bytes).cpu().double().sum())
-                    sizes[name, track].append((size, coded.values.numel()))
+                    sizes[name, group].append((size, coded.values.numel()))
         scored = self.draws * sum(len(window.scored) for window in windows)
         bits = {place: 8 * sum(size for size, _ in own) / sum(n for _, n in own) for place, own in sizes.items()}
         return {place: [bits[place], *(torch.stack(costs[place]).sum(0) / scored).tolist()] for place in _places(plans)}
 
 
 def _places(plans: Mapping[str, Plan]) -> list[_Place]:
-    return [(name, track) for name, plan in plans.items() for track in plan.all_tracks() if track.stages]
+    return [(name, group) for name, plan in plans.items() for group in plan.all_groups() if group.stages]
 
 
 def _measure_alone(context: Context, plans: Mapping[str, Plan]) -> list[float]:
     """The KL of each place, with all else exact."""
     measured = []
     with reference_trace(context, context.corpus, "hidden") as trace:
-        for name, track in progress(_places(plans), "one at a time", "place"):
-            tracks = {
-                index: tuple(each if each is track else replace(each, stages=()) for each in own)
-                for index, own in plans[name].tracks.items()
+        for name, group in progress(_places(plans), "one at a time", "place"):
+            groups = {
+                index: tuple(each if each is group else replace(each, stages=()) for each in own)
+                for index, own in plans[name].groups.items()
             }
-            alone, batch = replace(plans[name], tracks=tracks), context.job.backend.batch_size
+            alone, batch = replace(plans[name], groups=groups), context.settings.backend.batch_size
             tokens, _ = measure_drift(context.model, alone, context.corpus, trace.hidden, batch_size=batch)
             measured.append(float(tokens["kl"].mean()))
     return measured

@@ -1,8 +1,7 @@
 """runner=shortlist: how much attention the best few stored pages hold, when page summaries pick them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -10,18 +9,15 @@ from torch import Tensor
 
 from kvlab.attention.scoring import Scoring
 from kvlab.errors import require
+from kvlab.jobs.job import Runner
 from kvlab.layout import Layer
-from kvlab.metrics.attention import sample_queries
-from kvlab.metrics.shortlist import RANKINGS, shortlist
+from kvlab.measure.attention import sample_queries
+from kvlab.measure.context import Context
+from kvlab.measure.outcome import Outcome, protocol_columns
+from kvlab.measure.reference import Replay, replays
+from kvlab.measure.settings import Sampling
+from kvlab.measure.shortlist import RANKINGS, shortlist
 from kvlab.policies.schedule import Schedule
-from kvlab.runners.context import Context
-from kvlab.runners.describe import protocol_columns
-from kvlab.runners.job import Outcome, Runner, Sampling
-from kvlab.runners.progress import progress
-from kvlab.runners.reference import reference_trace, watch
-from kvlab.traces.trace import Visitor
-
-Replay = Callable[[Visitor], object]
 
 
 @dataclass(frozen=True)
@@ -44,8 +40,8 @@ class Shortlist(Runner):
         require(self.sink >= 0 and self.recent >= 0, "sink and recent must be 0 or more.")
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
-        job, hashes = context.job, context.input_hashes()
-        if job.trace:
+        settings, hashes = context.settings, context.input_hashes()
+        if settings.trace:
             given = context.given_trace
             require(
                 given.has_queries, "runner=shortlist needs queries, and this trace has none. Capture one with them."
@@ -62,8 +58,8 @@ class Shortlist(Runner):
     def run(self, context: Context) -> Sequence[Outcome]:
         rows = [
             row
-            for number, (scored, replay) in enumerate(_windows(context))
-            for row in self._rows(number, scored, replay, context.job.sample)
+            for number, (scored, replay) in enumerate(replays(context, queries=True))
+            for row in self._rows(number, scored, replay, context.settings.sample)
         ]
         table = pd.DataFrame(rows)
         means = table.groupby("top")[list(RANKINGS)].mean()
@@ -100,16 +96,3 @@ class Shortlist(Runner):
         if len(positions):
             replay(visit)
         return rows
-
-
-def _windows(context: Context) -> Iterator[tuple[Tensor, Replay]]:
-    """Each window's scored positions, and what shows its layers to a visitor."""
-    if context.job.trace:
-        given = context.given_trace
-        for number in progress(range(given.windows), "shortlist"):
-            yield given.scored(number), partial(given.replay, number, device=context.device, queries=True)
-        return
-    with reference_trace(context, context.corpus, "qkv") as trace:
-        for number, window in enumerate(progress(context.corpus.windows, "shortlist")):
-            replay = partial(trace.replay, number, device=context.device, queries=True)
-            yield window.scored, replay if trace.has_queries else partial(watch, context.model, window.ids)

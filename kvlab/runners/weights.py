@@ -8,20 +8,20 @@ from typing import Any
 
 import pandas as pd
 import torch
-from torch import Tensor, nn
 
 from kvlab.attention.readers import read_exact
 from kvlab.errors import InputError, require
-from kvlab.files import hash_json
-from kvlab.metrics.logits import summarize_tokens, token_drift
-from kvlab.models.dequantized import Weight, stored_weights
-from kvlab.models.model import Model
-from kvlab.models.source import ModelSource
-from kvlab.runners.context import Context, corpus_hash
-from kvlab.runners.describe import protocol_columns
-from kvlab.runners.job import Outcome, Runner
-from kvlab.runners.progress import progress
-from kvlab.runners.reference import reference_trace
+from kvlab.files.disk import hash_json
+from kvlab.jobs.job import Runner
+from kvlab.measure.context import Context, corpus_hash
+from kvlab.measure.drift import drift_table, token_table
+from kvlab.measure.logits import summarize_tokens
+from kvlab.measure.outcome import Outcome, protocol_columns
+from kvlab.measure.progress import progress
+from kvlab.measure.reference import reference_trace
+from kvlab.models.loading.dequantized import Weight, stored_weights
+from kvlab.models.loading.source import ModelSource
+from kvlab.results.report.layout import table_text
 
 _SAME_MODEL = "Give weights.reference the model that this checkpoint was made from."
 _CHUNK = 1 << 22
@@ -38,12 +38,12 @@ class Weights(Runner):
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
         require(self.reference, "runner=weights needs the original model. Add weights.reference=ID_OR_FOLDER.")
-        require(context.job.model.name, "A tiny model has no checkpoint. Use model=hf model.name=FOLDER_OR_GGUF.")
+        require(context.settings.model.name, "A tiny model has no checkpoint. Use model=hf model.name=FOLDER_OR_GGUF.")
         hashes, reference = context.input_hashes(), self._reference(context)
         _pairs(context, reference)
         require(
             corpus_hash(reference.corpus) == hashes["tokens"],
-            f"{context.job.model.label} and {self.reference} tokenize the text differently. {_SAME_MODEL}",
+            f"{context.settings.model.label} and {self.reference} tokenize the text differently. {_SAME_MODEL}",
         )
         return hashes | {"reference": reference.model_hash}
 
@@ -51,7 +51,7 @@ class Weights(Runner):
         reference = self._reference(context)
         tensors = pd.DataFrame([_measure(*pair) for pair in progress(_pairs(context, reference), "weights", "tensor")])
         protocol = protocol_columns(reference)
-        tokens = _drift(context, *self._run_reference(context))
+        tokens = token_table(_drift(context, reference), context.tokenizer)
         summary = {
             **summarize_tokens(tokens, context.corpus.independent),
             "weight_bits": 8 * tensors["bytes"].sum() / tensors["values"].sum(),
@@ -64,22 +64,26 @@ class Weights(Runner):
         return [Outcome(summary, {"weights": tensors, "tokens": tokens}, text=text)]
 
     def _reference(self, context: Context) -> Context:
-        source = ModelSource(self.reference, trust_remote_code=context.job.model.trust_remote_code)
-        return Context(replace(context.job, model=source), context.shared)
+        source = ModelSource(self.reference, trust_remote_code=context.settings.model.trust_remote_code)
+        return Context(replace(context.settings, model=source), context.shared)
 
-    def _run_reference(self, context: Context) -> tuple[list[Tensor], nn.Module]:
-        """Each window's scored hidden states, and the output layer: all that is kept once the next model loads."""
-        reference = self._reference(context)
-        reference.model.check_head()
-        with reference_trace(reference, reference.corpus, "hidden") as trace:
-            hidden = [trace.hidden(number)[window.scored] for number, window in enumerate(reference.corpus.windows)]
-        return hidden, reference.model.hf.get_output_embeddings()
+
+def _drift(context: Context, reference: Context) -> pd.DataFrame:
+    reference.model.check_head()
+    head, windows = reference.model.hf.get_output_embeddings(), context.corpus.windows
+    with reference_trace(reference, reference.corpus, "hidden") as trace:
+        del reference.model  # only its output layer stays in memory beside the next model
+        model = context.model
+        model.check_head()
+        passes = (model.hidden(window.ids[None], read_exact)[0] for window in windows)
+        return drift_table(windows, passes, trace.hidden, model.logits, partial(model.logits, head=head))
 
 
 def _pairs(context: Context, reference: Context) -> list[tuple[Weight, Weight]]:
     """Each weight of the job's model with the reference's, from the headers alone."""
     ours, theirs = (
-        stored_weights(source.files(), source.trust_remote_code) for source in (context.job.model, reference.job.model)
+        stored_weights(source.files(), source.trust_remote_code)
+        for source in (context.settings.model, reference.settings.model)
     )
     # A converter may write out a tied output layer, to quantize it apart from the embeddings.
     if "model.embed_tokens.weight" in theirs and getattr(reference.config, "tie_word_embeddings", False):
@@ -89,7 +93,9 @@ def _pairs(context: Context, reference: Context) -> list[tuple[Weight, Weight]]:
         if weight.stored.scheme in ("bool", "uint8", "int64") or name.endswith(".masked_bias"):
             continue
         if name not in theirs or theirs[name].shape != weight.shape:
-            raise InputError(f"{reference.job.model.label} has no {name} of shape {list(weight.shape)}. {_SAME_MODEL}")
+            raise InputError(
+                f"{reference.settings.model.label} has no {name} of shape {list(weight.shape)}. {_SAME_MODEL}"
+            )
         pairs.append((weight, theirs[name]))
     return pairs
 
@@ -117,49 +123,25 @@ def _measure(weight: Weight, original: Weight) -> dict[str, Any]:
     }
 
 
-def _logits_through(head: nn.Module, model: Model, hidden: Tensor) -> Tensor:
-    """The model's logits, scaled and capped as ever, with another output layer."""
-    own = model.hf.get_output_embeddings()
-    model.hf.set_output_embeddings(head)
-    try:
-        return model.logits(hidden)
-    finally:
-        model.hf.set_output_embeddings(own)
-
-
-def _drift(context: Context, reference: list[Tensor], reference_head: nn.Module) -> pd.DataFrame:
-    model, frames = context.model, []
-    model.check_head()
-    heads = model.logits, partial(_logits_through, reference_head, model)
-    for number, window in enumerate(progress(context.corpus.windows, "logits")):
-        hidden, targets = model.hidden(window.ids[None], read_exact)[0, window.scored], window.ids[window.scored + 1]
-        drift = token_drift(reference[number].to(hidden.device), hidden, targets, *heads)
-        place = {"window": number, "position": window.scored.numpy(), "token_id": targets.numpy()}
-        texts = [context.tokenizer.decode([token]) for token in targets.tolist()]
-        frames.append(pd.DataFrame(place | drift | {"token_text": texts}))
-    return pd.concat(frames, ignore_index=True)
-
-
 def _describe(context: Context, tensors: pd.DataFrame, summary: Mapping[str, Any]) -> str:
     def figure(mean: str, ends: str, form: str) -> str:
         return f"{summary[mean]:{form}} [{summary[f'{ends}_low']:{form}}, {summary[f'{ends}_high']:{form}}]"
 
-    lines = [
-        f"{context.job.model.label}: {summary['protocol_text']}",
-        f"{'scheme':<12}{'tensors':>8}{'values':>16}{'bits':>7}{'median nmse':>13}{'worst nmse':>12}  worst tensor",
-    ]
+    table = [["scheme", "tensors", "values", "bits", "median nmse", "worst nmse", "worst tensor"]]
     for scheme, rows in tensors.groupby("scheme"):
         worst, values = rows.sort_values("nmse").iloc[-1], rows["values"].sum()
-        lines.append(
-            f"{scheme!s:<12}{len(rows):>8}{values:>16,}{8 * rows['bytes'].sum() / values:>7.2f}"
-            f"{rows['nmse'].median():>13.2e}{worst['nmse']:>12.2e}  {worst['name'] if worst['nmse'] else ''}".rstrip()
+        sizes = [str(scheme), str(len(rows)), f"{values:,}", f"{8 * rows['bytes'].sum() / values:.2f}"]
+        table.append(
+            [*sizes, f"{rows['nmse'].median():.2e}", f"{worst['nmse']:.2e}", worst["name"] if worst["nmse"] else ""]
         )
-    lines += [
+    lines = [
+        f"{context.settings.model.label}: {summary['protocol_text']}",
+        table_text(table, "lrrrrrw"),
         f"Bits per weight  {summary['weight_bits']:.2f}",
         f"KL               {figure('kl', 'kl', '.3g')}",
         f"Perplexity       {summary['ppl']:.3f} against {summary['ppl_ref']:.3f}, "
         f"{figure('ppl_drift', 'ppl_drift', '+.2%')}",
         f"Top-1 agreement  {figure('top1_agreement', 'top1', '.3f')}",
-        f"Every tensor: {context.job.out / 'weights.parquet'}",
+        f"Every tensor: {context.settings.out / 'weights.parquet'}",
     ]
     return "\n".join(lines)

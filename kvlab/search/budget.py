@@ -6,9 +6,9 @@ from functools import cached_property
 
 from torch import Tensor
 
+from kvlab.cache.accounting import EXACT_BYTES, Ledger, exact_tokens, held_units, values_held
 from kvlab.layout import Layer, Layout
-from kvlab.policies.accounting import EXACT_BYTES, Ledger, exact_tokens, held_units, values_held
-from kvlab.policies.plan import Track
+from kvlab.policies.plan import HeadGroup
 from kvlab.policies.schedule import Schedule
 
 
@@ -31,7 +31,7 @@ class Target:
 
 
 @dataclass(frozen=True, eq=False)
-class Scale:
+class BitCounter:
     """Sizes in the mean over sequences of `lengths`. Pages of a variable rate count as larger by the share `margin`."""
 
     layout: Layout
@@ -39,27 +39,27 @@ class Scale:
     margin: float = 0.0
 
     def values(self, layer: Layer) -> float:
-        track = Track(layer, "KV", tuple(range(layer.kv_heads)), ())
-        return float(values_held(track, self.lengths).double().mean())
+        group = HeadGroup(layer, "KV", tuple(range(layer.kv_heads)), ())
+        return float(values_held(group, self.lengths).double().mean())
 
     @cached_property
     def bits_per_byte(self) -> float:
         """The bits per value that one byte held adds."""
         return 8 / sum(map(self.values, self.layout.cached))
 
-    def held(self, schedule: Schedule, track: Track) -> tuple[float, list[float]]:
-        """The bytes of a track's exact tokens, and how many tokens each of its stages holds."""
-        spans = held_units(schedule, track, self.lengths)
+    def held(self, schedule: Schedule, group: HeadGroup) -> tuple[float, list[float]]:
+        """The bytes of a group's exact tokens, and how many tokens each of its stages holds."""
+        spans = held_units(schedule, group, self.lengths)
         stored = [float((stop - first).clamp_min(0).double().mean()) * schedule.unit for first, stop in spans]
-        exact = float(exact_tokens(schedule, track, self.lengths).double().mean())
-        return exact * len(track.heads) * track.channels * EXACT_BYTES, stored
+        exact = float(exact_tokens(schedule, group, self.lengths).double().mean())
+        return exact * len(group.heads) * group.channels * EXACT_BYTES, stored
 
-    def track_bytes(self, schedule: Schedule, track: Track, token_bytes: Sequence[float]) -> float:
+    def group_bytes(self, schedule: Schedule, group: HeadGroup, token_bytes: Sequence[float]) -> float:
         """Given the size of a token in each stage."""
-        exact, stored = self.held(schedule, track)
+        exact, stored = self.held(schedule, group)
         return exact + sum(
             count * size * (1 if stage.codec.traits.fixed_rate else 1 + self.margin)
-            for stage, count, size in zip(track.stages, stored, token_bytes, strict=True)
+            for stage, count, size in zip(group.stages, stored, token_bytes, strict=True)
             if count
         )
 
@@ -67,6 +67,6 @@ class Scale:
         """If pages are of the mean size that `ledger` saw."""
         schedule = ledger.plan.schedule
         return self.bits_per_byte * sum(
-            self.track_bytes(schedule, track, [size / schedule.unit for size in ledger.unit_bytes(track)])
-            for track in ledger.plan.all_tracks()
+            self.group_bytes(schedule, group, [size / schedule.unit for size in ledger.unit_bytes(group)])
+            for group in ledger.plan.all_groups()
         )

@@ -16,18 +16,18 @@ from kvlab.codecs.base import Codec
 from kvlab.codecs.exact import Exact
 from kvlab.layout import KINDS, Kind, Layer, Layout
 from kvlab.policies.basic import RulePolicy
-from kvlab.policies.plan import Stage, Track
+from kvlab.policies.plan import HeadGroup, Stage
 from kvlab.policies.rules import Rule
 from kvlab.policies.schedule import Schedule
 from kvlab.search.allocate import Option, allocate, front
-from kvlab.search.budget import Scale, Target
-from kvlab.search.menu import BY_TOKEN, Candidate, TrackKind
+from kvlab.search.budget import BitCounter, Target
+from kvlab.search.menu import BY_TOKEN, Candidate, GroupKind
 from kvlab.search.pricing import Pricer
 
 _SINKS = (1, 4)
 _FIRST_AGES, _SECOND_AGES = (0, 2, 4, 8, 16, 32, 64, 128), (32, 64, 128, 256)
 
-Choice = tuple[tuple[TrackKind, tuple[Codec, ...]], ...]  # for each track of a layer, its codec at each age
+Choice = tuple[tuple[GroupKind, tuple[Codec, ...]], ...]  # for each group of a layer, its codec at each age
 
 
 @dataclass(frozen=True)
@@ -42,30 +42,30 @@ class Designer:
         self,
         pricer: Pricer,
         menu: Sequence[Candidate],
-        scale: Scale,
+        counter: BitCounter,
         progress: Callable[[Sequence[Layer]], Iterable[Layer]] = iter,
     ) -> None:
-        self._evidence, self._layout, self._scale = pricer.evidence, pricer.layout, scale
-        menu = [candidate for candidate in menu if 4 * candidate.grid.unit <= self._evidence.longest]
+        self._gradients, self._layout, self._counter = pricer.gradients, pricer.layout, counter
+        menu = [candidate for candidate in menu if 4 * candidate.grid.unit <= self._gradients.longest]
         self._grids = list(dict.fromkeys([BY_TOKEN, *(candidate.grid for candidate in menu)]))
-        self._offers: dict[tuple[int, TrackKind], list[_Offer]] = defaultdict(list)
+        self._offers: dict[tuple[int, GroupKind], list[_Offer]] = defaultdict(list)
         self._groups: dict[tuple[Schedule, tuple[int, ...]], list[list[Option[Choice]]]] = {}
         for layer, candidate in ((layer, own) for layer in progress(self._layout.cached) for own in menu):
             if candidate.serves(self._layout, layer):
-                price = pricer.price(candidate.track(layer), candidate.codec, candidate.grid)
-                size = price.token_bytes * (1 if candidate.codec.traits.fixed_rate else 1 + scale.margin)
+                price = pricer.price(candidate.group(layer), candidate.codec, candidate.grid)
+                size = price.token_bytes * (1 if candidate.codec.traits.fixed_rate else 1 + counter.margin)
                 offer = _Offer(candidate, size, {sink: price.by_age(sink) for sink in _SINKS})
                 self._offers[layer.index, candidate.kind].append(offer)
 
     def best(self, ages: int, target: Target) -> RulePolicy | None:
         """The best design of so many ages, or the nearest to the target. None if the windows are too short for them."""
-        size = np.inf if target.bits is None else target.bits / self._scale.bits_per_byte
+        size = np.inf if target.bits is None else target.bits / self._counter.bits_per_byte
         found = []
         for key in self._schedules(ages):
             if key not in self._groups:
                 self._groups[key] = [self._options(*key, layer) for layer in self._layout.cached]
             chosen = allocate(self._groups[key], size=size, kl=-np.inf if target.kl is None else target.kl)
-            bits = self._scale.bits_per_byte * sum(own.size for own in chosen)
+            bits = self._counter.bits_per_byte * sum(own.size for own in chosen)
             found.append((target.rank(bits, sum(own.kl for own in chosen)), key, chosen))
         if not found:
             return None
@@ -73,33 +73,35 @@ class Designer:
         return _policy(self._layout, *key, [own.choice for own in chosen])
 
     def _schedules(self, ages: int) -> Iterator[tuple[Schedule, tuple[int, ...]]]:
-        oldest = self._evidence.longest // 4  # a later age could not be checked
+        oldest = self._gradients.longest // 4  # a later age could not be checked
         for grid, sink, recents in product(self._grids, _SINKS, product(*(_FIRST_AGES, _SECOND_AGES)[:ages])):
             if recents[-1] <= oldest and (ages == 1 or 4 * recents[0] <= recents[1]):
                 yield replace(grid, sink=sink), recents
 
     def _options(self, schedule: Schedule, recents: tuple[int, ...], layer: Layer) -> list[Option[Choice]]:
-        keys, values = (self._track_options(schedule, recents, layer, kind) for kind in KINDS)
+        keys, values = (self._group_options(schedule, recents, layer, kind) for kind in KINDS)
         apart = [Option(k.size + v.size, k.kl + v.kl, k.choice + v.choice) for k, v in product(keys, values)]
-        return front(self._track_options(schedule, recents, layer, "KV") + apart)
+        return front(self._group_options(schedule, recents, layer, "KV") + apart)
 
-    def _track_options(
-        self, schedule: Schedule, recents: tuple[int, ...], layer: Layer, kind: TrackKind
+    def _group_options(
+        self, schedule: Schedule, recents: tuple[int, ...], layer: Layer, kind: GroupKind
     ) -> list[Option[Choice]]:
         def option(size: float, kl: float, *codecs: Codec) -> Option[Choice]:
             return Option(size, kl, ((kind, (codecs * len(recents))[: len(recents)]),))
 
-        track = Track(layer, kind, tuple(range(layer.kv_heads)), ())
-        options = [option(self._scale.held(schedule, track)[0], 0.0, Exact())]
+        group = HeadGroup(layer, kind, tuple(range(layer.kv_heads)), ())
+        options = [option(self._counter.held(schedule, group)[0], 0.0, Exact())]
         grids = BY_TOKEN, replace(schedule, sink=1)
         offers = [offer for offer in self._offers[layer.index, kind] if offer.candidate.grid in grids]
         reached = [recent for recent in recents if layer.window is None or recent < layer.window]
         if not (offers and reached):
             return options
-        exact, stored = self._scale.held(schedule, replace(track, stages=tuple(Stage(0, r, Exact()) for r in reached)))
+        exact, stored = self._counter.held(
+            schedule, replace(group, stages=tuple(Stage(0, r, Exact()) for r in reached))
+        )
         by_age = []
         for recent in reached:
-            weights = self._evidence.age_weights(schedule, recent)
+            weights = self._gradients.age_weights(schedule, recent)
             priced = [Option(o.token_bytes, float(o.kl[schedule.sink] @ weights), o.candidate.codec) for o in offers]
             by_age.append(front(priced))
         for young in by_age[0]:

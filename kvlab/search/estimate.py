@@ -7,19 +7,19 @@ repeat from token to token, none of the signal.
 
 from torch import Tensor
 
-from kvlab.policies.plan import Track
-from kvlab.policies.tables import LayerSample
+from kvlab.cache.tables import LayerSample
+from kvlab.policies.plan import HeadGroup
 
 
-def error_products(track: Track, sample: LayerSample, start: int, decoded: Tensor) -> Tensor:
+def error_products(group: HeadGroup, sample: LayerSample, start: int, decoded: Tensor) -> Tensor:
     """`g . e` for each head and token, `[heads, tokens]`, where `decoded` stands in for the tokens from `start` on."""
     assert sample.k_gradient is not None and sample.v_gradient is not None
     span, products = slice(start, start + decoded.shape[2]), decoded.new_zeros(decoded.shape[1:3])
     for kind, x, gradient in (("K", sample.k, sample.k_gradient), ("V", sample.v, sample.v_gradient)):
-        if kind in track.kinds:
-            heads = slice(None) if len(track.heads) == x.shape[1] else list(track.heads)
+        if kind in group.kinds:
+            heads = slice(None) if len(group.heads) == x.shape[1] else list(group.heads)
             x, gradient = (each[0, heads, span].to(decoded) for each in (x, gradient))
-            products += (track.only(kind, decoded[0]) - x).mul_(gradient).sum(-1)
+            products += (group.only(kind, decoded[0]) - x).mul_(gradient).sum(-1)
     return products
 
 

@@ -7,17 +7,17 @@ from typing import Any, Literal
 import torch
 
 from kvlab.codecs.base import Codec
-from kvlab.codecs.registry import build_codec
-from kvlab.codecs.transform import Transform
-from kvlab.codecs.transform_entropy import TransformEntropy
+from kvlab.codecs.specs import build_codec
+from kvlab.codecs.transform.entropy import TransformEntropy
+from kvlab.codecs.transform.fixed_rate import Transform
 from kvlab.errors import InputError
 from kvlab.layout import KINDS, Layer, Layout
-from kvlab.policies.plan import Plan, Stage, Track
+from kvlab.policies.plan import HeadGroup, Plan, Stage
 from kvlab.policies.policy import Policy
 from kvlab.policies.schedule import Schedule
 from kvlab.search.pricing import Pricer
 
-TrackKind = Literal["K", "V", "KV"]
+GroupKind = Literal["K", "V", "KV"]
 
 _SCREENED_LAYERS = 4
 _HOPELESS = 3  # times the KL of a codec that is no larger
@@ -32,10 +32,10 @@ class Candidate:
     """A codec for one kind, or for both together."""
 
     codec: Codec
-    kind: TrackKind
+    kind: GroupKind
 
-    def track(self, layer: Layer) -> Track:
-        return Track(layer, self.kind, tuple(range(layer.kv_heads)), (Stage(0, 0, self.codec),))
+    def group(self, layer: Layer) -> HeadGroup:
+        return HeadGroup(layer, self.kind, tuple(range(layer.kv_heads)), (Stage(0, 0, self.codec),))
 
     @property
     def grid(self) -> Schedule:
@@ -45,10 +45,10 @@ class Candidate:
         return SHORT_PAGES if isinstance(self.codec, TransformEntropy) else LONG_PAGES
 
     def serves(self, layout: Layout, layer: Layer) -> bool:
-        track, plan = self.track(layer), Plan(Policy(page_size=self.grid.unit), layout, {})
+        group, plan = self.group(layer), Plan(Policy(page_size=self.grid.unit), layout, {})
         try:
             positions = plan.unit_positions(0, 1, torch.device("cpu"))
-            self.codec.check(plan.site(track, track.stages[0], positions, torch.float32))
+            self.codec.check(plan.site(group, group.stages[0], positions, torch.float32))
         except InputError:
             return False
         return True
@@ -93,14 +93,14 @@ def screen(pricer: Pricer, menu: Sequence[Candidate]) -> list[Candidate]:
     layout = pricer.layout
     spaced = layout.cached[:: -(-len(layout.cached) // _SCREENED_LAYERS)]
     shapes = {replace(layer, index=0): layer for layer in reversed(layout.cached)}.values()
-    weights = pricer.evidence.age_weights(BY_TOKEN, _SCREENED_AGE)
+    weights = pricer.gradients.age_weights(BY_TOKEN, _SCREENED_AGE)
     hopeful: set[Candidate] = set()
     for layer in {*spaced, *shapes}:
         costs = {}  # bytes and KL per value
         for candidate in menu:
             if candidate.serves(layout, layer):
-                track = candidate.track(layer)
-                price, values = pricer.price(track, candidate.codec, candidate.grid), layer.kv_heads * track.channels
+                group = candidate.group(layer)
+                price, values = pricer.price(group, candidate.codec, candidate.grid), layer.kv_heads * group.channels
                 costs[candidate] = price.token_bytes / values, float(price.by_age(1) @ weights) / values
         for candidate, (size, kl) in costs.items():
             if not any(_HOPELESS * less < kl for less in _rival_kls(candidate, size, costs)):

@@ -9,19 +9,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvlab.cache.storing import store
+from kvlab.cache.tables import calibrated_stages, group_sample
 from kvlab.codecs.base import Codec
-from kvlab.codecs.transform import Transform
-from kvlab.codecs.transform_entropy import TransformEntropy
+from kvlab.codecs.transform.entropy import TransformEntropy
+from kvlab.codecs.transform.fixed_rate import Transform
 from kvlab.layout import Layout
-from kvlab.policies.plan import Plan, Stage, Track
+from kvlab.policies.plan import HeadGroup, Plan, Stage
 from kvlab.policies.policy import Policy
 from kvlab.policies.schedule import Schedule
-from kvlab.policies.storing import store
-from kvlab.policies.tables import calibrated_stages, track_sample
 from kvlab.search.estimate import cost, error_products
-from kvlab.search.evidence import Evidence
+from kvlab.search.gradients import CalibrationGradients
 
-_Tables = dict[tuple[Track, int, int], Mapping[str, Tensor]]
+_Tables = dict[tuple[HeadGroup, int, int], Mapping[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -36,19 +36,21 @@ class Price:
 class Pricer:
     """Prices codecs, and keeps the prices and the tables that it fits."""
 
-    def __init__(self, layout: Layout, evidence: Evidence, device: torch.device, tables: _Tables | None = None) -> None:
-        self.layout, self.evidence, self._device = layout, evidence, device
+    def __init__(
+        self, layout: Layout, gradients: CalibrationGradients, device: torch.device, tables: _Tables | None = None
+    ) -> None:
+        self.layout, self.gradients, self._device = layout, gradients, device
         self._tables = {} if tables is None else tables
-        self._prices: dict[tuple[Track, int, int, int], Price] = {}
+        self._prices: dict[tuple[HeadGroup, int, int, int], Price] = {}
 
     def on_one_window(self) -> "Pricer":
         """A quicker and noisier pricer with the same tables."""
-        longest = max(self.evidence.checking, key=lambda check: len(check.window.ids))
-        return Pricer(self.layout, replace(self.evidence, checking=[longest]), self._device, self._tables)
+        longest = max(self.gradients.checking, key=lambda check: len(check.window.ids))
+        return Pricer(self.layout, replace(self.gradients, checking=[longest]), self._device, self._tables)
 
-    def price(self, track: Track, codec: Codec, schedule: Schedule, seed: int = 0) -> Price:
-        """The price of `codec` alone on the heads of `track`. It holds for any sink past the first token."""
-        alone = replace(track, stages=(Stage(0, 0, codec),))
+    def price(self, group: HeadGroup, codec: Codec, schedule: Schedule, seed: int = 0) -> Price:
+        """The price of `codec` alone on the heads of `group`. It holds for any sink past the first token."""
+        alone = replace(group, stages=(Stage(0, 0, codec),))
         key = alone, min(schedule.sink, 1), schedule.unit if codec.traits.spans_tokens else 1, seed
         if key not in self._prices:
             self._prices[key] = self._measure(alone, self.fitted(self._plan(*key)))
@@ -57,38 +59,38 @@ class Pricer:
     def fitted(self, plan: Plan) -> Plan:
         """`plan` with tables from the fitting windows. Its stages may share them."""
         tables = {}
-        for track, stage in calibrated_stages(plan):
+        for group, stage in calibrated_stages(plan):
             codec = _table_owner(stage.codec)
             paged = stage.codec.traits.spans_tokens and not isinstance(codec, TransformEntropy)
-            alone = replace(track, stages=(Stage(0, 0, codec),))
+            alone = replace(group, stages=(Stage(0, 0, codec),))
             key = alone, plan.schedule.unit if paged else 1, plan.policy.seed
             if key not in self._tables:
                 self._tables[key] = self._fit(alone, self._plan(alone, 1, *key[1:]))
-            tables[track.key(stage)] = self._tables[key]
+            tables[group.key(stage)] = self._tables[key]
         return replace(plan, tables=tables)
 
-    def _plan(self, track: Track, sink: int, unit: int, seed: int) -> Plan:
-        return Plan(Policy(sink=sink, page_size=unit, seed=seed), self.layout, {track.layer.index: (track,)})
+    def _plan(self, group: HeadGroup, sink: int, unit: int, seed: int) -> Plan:
+        return Plan(Policy(sink=sink, page_size=unit, seed=seed), self.layout, {group.layer.index: (group,)})
 
-    def _fit(self, track: Track, plan: Plan) -> Mapping[str, Tensor]:
-        (stage,), windows = track.stages, [layers[track.layer.index] for layers in self.evidence.fitting]
-        sample, positions = track_sample(plan, track, windows)
-        fitted = stage.codec.fit(sample, plan.site(track, stage, positions, sample.values.dtype))
+    def _fit(self, group: HeadGroup, plan: Plan) -> Mapping[str, Tensor]:
+        (stage,), windows = group.stages, [layers[group.layer.index] for layers in self.gradients.fitting]
+        sample, positions = group_sample(plan, group, windows)
+        fitted = stage.codec.fit(sample, plan.site(group, stage, positions, sample.values.dtype))
         return {name: table.contiguous().clone() for name, table in fitted.items()}
 
-    def _measure(self, track: Track, plan: Plan) -> Price:
-        evidence, index, sink = self.evidence, track.layer.index, plan.schedule.sink
-        kl = torch.zeros(len(evidence.ages), evidence.longest, dtype=torch.float64)
+    def _measure(self, group: HeadGroup, plan: Plan) -> Price:
+        gradients, index, sink = self.gradients, group.layer.index, plan.schedule.sink
+        kl = torch.zeros(len(gradients.ages), gradients.longest, dtype=torch.float64)
         size, count = 0.0, 0
-        for check in evidence.checking:
+        for check in gradients.checking:
             samples = [layers[index] for layers in check.by_age]
-            for coded in store(plan, track, track.gather(samples[0].k, samples[0].v).to(self._device)):
+            for coded in store(plan, group, group.gather(samples[0].k, samples[0].v).to(self._device)):
                 tokens = coded.values.shape[2]
                 size += float((coded.payload_bytes + coded.metadata_bytes).cpu().double().sum())
                 count += tokens
                 for row, sample in zip(kl, samples, strict=True):
-                    row[sink : sink + tokens] += cost(error_products(track, sample, sink, coded.values).sum(0))
-        return Price(size / count if count else math.nan, kl.numpy() / evidence.scored)
+                    row[sink : sink + tokens] += cost(error_products(group, sample, sink, coded.values).sum(0))
+        return Price(size / count if count else math.nan, kl.numpy() / gradients.scored)
 
 
 def _table_owner(codec: Codec) -> Codec:

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from kvlab.errors import JobError, require
-from kvlab.files import atomic, cache_root, remove, writing
+from kvlab.files.disk import atomic, cache_root, remove, writing
 from kvlab.traces.trace import CONTENTS, Content, Trace
 
 _KEY = re.compile(r"(\.partial-.*-)?[0-9a-f]+")

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from kvlab.errors import InputError, require
+from kvlab.files.tensors import open_safetensors
+from kvlab.files.text import require_file
 from kvlab.layout import Layer, Layout
-from kvlab.tensorfiles import open_safetensors
-from kvlab.textfiles import require_file
 
 MAX_LAYERS = 1024
 MAX_VALUES = 1 << 30  # in one window of one tensor, which is what is held in memory at a time

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvlab.attention.scoring import Scoring
 from kvlab.errors import require
-from kvlab.files import hash_file
+from kvlab.files.disk import hash_file
 from kvlab.traces.foreign import open_foreign
 from kvlab.traces.trace import Trace, Visitor
 

@@ -20,10 +20,10 @@ from torch import Tensor
 
 from kvlab.attention.scoring import Scoring
 from kvlab.errors import InputError, require
-from kvlab.files import hash_file, hash_json
+from kvlab.files.disk import hash_file, hash_json
+from kvlab.files.text import read_json
 from kvlab.layout import Layer, Layout
 from kvlab.options import build
-from kvlab.textfiles import read_json
 
 FORMAT_VERSION = 1
 Content = Literal["hidden", "kv", "qkv"]

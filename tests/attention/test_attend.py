@@ -5,9 +5,9 @@ import torch
 
 from kvlab.attention import attend as kernels
 from kvlab.attention.scoring import Scoring
-from kvlab.attention.views import Band, View
+from kvlab.attention.views import AgeRange, View
+from kvlab.cache.storing import TokenSpan
 from kvlab.policies.schedule import Schedule
-from kvlab.policies.storing import Run
 
 TOKENS, SINK, PAGE, RECENT = 450, 3, 16, 40
 
@@ -21,9 +21,9 @@ def test_kernel_equals_one_mask(monkeypatch, kernel, window, position):
     k, v, stored_k, stored_v = torch.randn(4, 2, 2, TOKENS, 64, generator=generator)
     schedule = Schedule(SINK, PAGE)
     views = [
-        View(Band(schedule, window, sinks=True), Run(0, k), Run(0, v)),
-        View(Band(schedule, window, RECENT), Run(0, stored_k), Run(0, stored_v)),
-        View(Band(schedule, window, None, RECENT), Run(0, k), Run(0, v)),
+        View(AgeRange(schedule, window, sinks=True), TokenSpan(0, k), TokenSpan(0, v)),
+        View(AgeRange(schedule, window, RECENT), TokenSpan(0, stored_k), TokenSpan(0, stored_v)),
+        View(AgeRange(schedule, window, None, RECENT), TokenSpan(0, k), TokenSpan(0, v)),
     ]
     output = kernels.attend([q, q.clone() if kernel == "unfused" else q, q], position, views, Scoring(0.125))
 

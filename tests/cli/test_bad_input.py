@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import kvlab
-from kvlab.models.source import ModelSource
+from kvlab.models.loading.source import ModelSource
 from tests.tiny import TINY
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import kvlab
-from kvlab.cli.catalogue import GROUPS, options
+from kvlab.config.catalogue import GROUPS, options
 from tests.tiny import TINY
 
 QUICK = (*TINY, "measures=[logits]", "yardstick=false")

@@ -1,9 +1,9 @@
 import pytest
 
 import kvlab
-from kvlab.cli.catalogue import config_loader, options
-from kvlab.cli.compose import Composer
-from kvlab.cli.sweep import expand
+from kvlab.config.catalogue import config_loader, options
+from kvlab.config.compose import Composer
+from kvlab.config.sweep import expand
 
 TEXT = ("model=tiny", "data.window=256", "data.windows=1")
 # What keeps an experiment small, where that is not TEXT.
@@ -18,7 +18,7 @@ SMALL = {
 @pytest.mark.parametrize("name", options("experiment"))
 def test_an_experiment_composes_as_it_is_and_runs_on_a_tiny_model(cli, name):
     with config_loader() as loader:
-        jobs = [request.job() for request in expand(Composer(loader), [f"+experiment={name}"], multirun=False)]
+        jobs = expand(Composer(loader), [f"+experiment={name}"], multirun=False)
     code, printed = cli(f"+experiment={name}", *SMALL.get(name, TEXT), "out=run")
     assert code == 0, printed
     summary = kvlab.load("run").summary

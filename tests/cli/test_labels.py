@@ -2,9 +2,9 @@ import pandas as pd
 import pytest
 
 import kvlab
-from kvlab.cli.catalogue import config_loader
-from kvlab.cli.compose import Composer
-from kvlab.cli.sweep import expand
+from kvlab.config.catalogue import config_loader
+from kvlab.config.compose import Composer
+from kvlab.config.sweep import expand
 from tests.tiny import TINY
 
 
@@ -29,5 +29,5 @@ def test_an_experiments_jobs_are_named_for_what_they_run(tmp_path, monkeypatch, 
     (tmp_path / "experiments").mkdir()
     (tmp_path / "experiments/mine.yaml").write_text(text)
     with config_loader() as loader:
-        requests = expand(Composer(loader), ["+experiment=mine", *overrides], multirun=False)
-    assert [request.ticket.label for request in requests] == labels
+        jobs = expand(Composer(loader), ["+experiment=mine", *overrides], multirun=False)
+    assert [job.metadata.label for job in jobs] == labels

@@ -11,15 +11,15 @@ import torch
 import yaml
 
 import kvlab
-from kvlab.cli.jobs import compose_policy
+from kvlab.cache.accounting import Ledger
+from kvlab.cache.storing import store
+from kvlab.cache.tables import LayerSample, fit_tables
+from kvlab.config.compose import compose_policy
 from kvlab.layout import Layer, Layout
-from kvlab.models.tiny import tiny_model, tiny_tokenizer
+from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 from kvlab.numerics.rope import Rope
-from kvlab.policies.accounting import Ledger
 from kvlab.policies.plan import make_plan
 from kvlab.policies.registry import build_policy
-from kvlab.policies.storing import store
-from kvlab.policies.tables import LayerSample, fit_tables
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", "results/README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
@@ -67,8 +67,8 @@ def test_the_catalogue_gives_the_counted_bits(choice, bits):
         make_plan(compose_policy([choice]), Layout((layer,), 1, "llama")), lambda _: [LayerSample(*[x] * 4)]
     )
     ledger = Ledger(plan)
-    for track in plan.all_tracks():
-        ledger.record(track, x, store(plan, track, x))
+    for group in plan.all_groups():
+        ledger.record(group, x, store(plan, group, x))
     ledger.settle(torch.tensor([255]))
     assert f"{ledger.stored_bits_per_value:.2f}" == bits
 

@@ -3,27 +3,27 @@
 import pytest
 
 from kvlab import InputError
-from kvlab.cli.catalogue import config_loader
-from kvlab.cli.compose import Composer
 from kvlab.cli.session import run_command
-from kvlab.cli.sweep import expand
+from kvlab.config.catalogue import config_loader
+from kvlab.config.compose import Composer
+from kvlab.config.sweep import expand
 from tests.tiny import TINY
 
 
 def jobs(*arguments):
     with config_loader() as loader:
-        return {each.ticket.label: each for each in expand(Composer(loader), [*TINY, *arguments], multirun=True)}
+        return {each.metadata.label: each for each in expand(Composer(loader), [*TINY, *arguments], multirun=True)}
 
 
 def test_an_extra_job_takes_the_schedule_of_a_sweep_but_not_the_options_of_its_policy():
     found = jobs("policy.k_bits=2,4", "policy.sink=4", "extra=kivi")
     assert len(found) == 3
-    assert found["kivi sink=4"].job().policy.sink == 4
+    assert found["kivi sink=4"].settings.policy.sink == 4
 
 
 def test_calibration_reaches_the_jobs_that_fit_tables_and_is_refused_if_none_does():
     found = jobs("policy=kivi,kvquant", "calibration.windows=2,3")
     assert list(found) == ["kivi", "kvquant calibration.windows=2", "kvquant calibration.windows=3"]
-    assert not found["kivi"].job().was_given("calibration")
+    assert not found["kivi"].settings.was_given("calibration")
     with pytest.raises(InputError, match=r"calibration\.\* has no effect"):
         run_command([*TINY, "policy=kivi,quarot", "calibration.windows=2"], multirun=True)

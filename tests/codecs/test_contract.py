@@ -10,7 +10,7 @@ import yaml
 from kvlab import Codec, Sketch, Traits, check_codec
 from kvlab.codecs.base import Coded
 from kvlab.codecs.probes import fitted, random_pages, usual_sites
-from kvlab.codecs.registry import build_codec, codec_spec
+from kvlab.codecs.specs import build_codec, codec_spec
 from kvlab.errors import InputError
 from kvlab.numerics.casts import saturate
 

@@ -9,7 +9,7 @@ from ml_dtypes import float4_e2m1fn, float8_e4m3fn, float8_e5m2
 
 import kvlab
 from kvlab import InputError, Sample, Site
-from kvlab.codecs.registry import build_codec
+from kvlab.codecs.specs import build_codec
 
 F = np.float32
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kvlab import Site, encode_page
-from kvlab.codecs.registry import build_codec
+from kvlab.codecs.specs import build_codec
 from kvlab.errors import InputError
 from kvlab.numerics.distortion import quant_error, token_p95_error
 

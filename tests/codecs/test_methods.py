@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from kvlab import InputError, Sample, Site, check_codec
-from kvlab.codecs.nuq import NonUniform
-from kvlab.codecs.turboquant import TurboQuant
-from kvlab.codecs.zero_point import ZeroPoint
+from kvlab.codecs.formats.nuq import NonUniform
+from kvlab.codecs.formats.turboquant import TurboQuant
+from kvlab.codecs.formats.zero_point import ZeroPoint
 from kvlab.numerics.distortion import nmse
 from tests.codecs.test_wrappers import bits, normal, trip
 

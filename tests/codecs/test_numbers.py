@@ -10,14 +10,14 @@ from safetensors.torch import save_file
 
 import kvlab
 from kvlab.attention.scoring import Scoring
+from kvlab.cache.tables import LayerSample, fit_tables
 from kvlab.cli.main import main
 from kvlab.layout import Layer, Layout
+from kvlab.measure.layerwise import Layerwise
+from kvlab.measure.settings import Sampling
 from kvlab.numerics.rope import Rope
 from kvlab.policies.plan import make_plan
 from kvlab.policies.registry import build_policy
-from kvlab.policies.tables import LayerSample, fit_tables
-from kvlab.runners.job import Sampling
-from kvlab.runners.layerwise import Layerwise
 from tests.codecs.test_wrappers import normal
 from tests.policies.test_presets import PRESETS, preset
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kvlab import Sample, Site, decode_page, encode_page
-from kvlab.codecs.registry import build_codec
+from kvlab.codecs.specs import build_codec
 from kvlab.errors import InputError
 
 

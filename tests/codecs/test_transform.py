@@ -7,8 +7,8 @@ import torch
 
 import kvlab
 from kvlab.codecs.base import Sample, Site
-from kvlab.codecs.transform import Transform
-from kvlab.codecs.transform_entropy import TransformEntropy
+from kvlab.codecs.transform.entropy import TransformEntropy
+from kvlab.codecs.transform.fixed_rate import Transform
 from kvlab.numerics.entropy import CLASSES, UNIT_CLASS, PageCoder
 from kvlab.numerics.rope import Rope
 
@@ -20,12 +20,12 @@ def source(seed, rope=None):
     """Correlated Gaussian pages with uneven gradients, their site, and the ideal coefficients' variances."""
     fixed, own = torch.Generator().manual_seed(0), torch.Generator().manual_seed(seed)
     mix = torch.logspace(0, -1, WIDTH)[:, None] * torch.linalg.qr(torch.randn(WIDTH, WIDTH, generator=fixed))[0]
-    heed = torch.logspace(0.5, -0.5, WIDTH)
+    sensitivity = torch.logspace(0.5, -0.5, WIDTH)
     x, g = torch.randn(2, PAGES, TOKENS, WIDTH, generator=own)
-    x, g = (part.unflatten(-1, (HEADS, CHANNELS)).transpose(1, 2) for part in (x @ mix + 5, g * heed))
+    x, g = (part.unflatten(-1, (HEADS, CHANNELS)).transpose(1, 2) for part in (x @ mix + 5, g * sensitivity))
     site = Site.of(x, rope=rope or Rope())
     x, g = (site.rope.apply(part, site.positions) for part in (x, g))
-    return x, g, site, torch.linalg.svdvals(mix * heed).square()
+    return x, g, site, torch.linalg.svdvals(mix * sensitivity).square()
 
 
 def measure(codec, make=source):
@@ -75,8 +75,8 @@ def test_rotated_keys_cost_no_more_than_unrotated_ones():
 def test_tokens_that_are_foreseeably_heeded_get_finer_steps():
     def uneven(seed):
         x, g, site, variances = source(seed)
-        heeded = torch.rand(PAGES, 1, TOKENS, 1, generator=torch.Generator().manual_seed(seed)) < 0.1
-        return x + heeded, g * (0.1 + 3 * heeded), site, variances
+        sensitive = torch.rand(PAGES, 1, TOKENS, 1, generator=torch.Generator().manual_seed(seed)) < 0.1
+        return x + sensitive, g * (0.1 + 3 * sensitive), site, variances
 
     plain, adaptive = (measure(TransformEntropy(step=0.05, adaptive=on), uneven) for on in (False, True))
     assert adaptive[0] < plain[0] - 0.5

@@ -7,7 +7,7 @@ import yaml
 
 import kvlab
 from kvlab.cli.main import main
-from kvlab.codecs.registry import build_codec
+from kvlab.codecs.specs import build_codec
 from kvlab.numerics.distortion import nmse
 from tests.codecs.test_wrappers import bits, normal, trip
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kvlab import Codec, InputError, Sample, Site, Sketch, Traits, check_codec
-from kvlab.codecs.registry import build_codec, codec_spec
+from kvlab.codecs.specs import build_codec, codec_spec
 from kvlab.numerics.distortion import nmse
 from kvlab.numerics.rope import Rope
 

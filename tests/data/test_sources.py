@@ -13,8 +13,8 @@ from kvlab.data import public
 from kvlab.data.sources import Data, load_calibration, load_corpus
 from kvlab.data.tokenizer import first_tokens
 from kvlab.errors import InputError
+from kvlab.files.yaml import read_yaml
 from kvlab.options import build
-from kvlab.textfiles import read_yaml
 from tests.data.samples import bpe, ids_of, prose, write_jsonl
 
 TEXT = prose(3000)

@@ -10,11 +10,11 @@ import torch
 
 import kvlab
 from kvlab.errors import InputError, JobError
-from kvlab.models import placement, source
 from kvlab.models.backend import Backend
+from kvlab.models.loading import placement, source
+from kvlab.models.loading.source import ModelSource
+from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 from kvlab.models.model import Model
-from kvlab.models.source import ModelSource
-from kvlab.models.tiny import tiny_model, tiny_tokenizer
 
 TEXT = ("data.window=96", "data.windows=2", "backend=cpu", "policy.page_size=32")
 MIXED = "{model.embed_tokens:disk,model.layers.0:cpu,model.layers.1:disk,model.norm:cpu,lm_head:disk}"

@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from kvlab.errors import InputError
-from kvlab.models.dequantized import dequantized_config, dequantized_tokenizer, is_quantized, load_dequantized
+from kvlab.models.loading.dequantized import dequantized_config, dequantized_tokenizer, is_quantized, load_dequantized
 from tests.checkpoints.models import save_as_gguf, save_fp8, saved_state, tiny, tokenizer_keys
 from tests.checkpoints.writers import random_mxfp4, save_shards
 from tests.data.samples import bpe, prose

@@ -7,14 +7,14 @@ import transformers
 
 import kvlab
 from kvlab.attention.readers import OnePassReader, read_exact
-from kvlab.codecs.registry import build_codec
+from kvlab.cache.accounting import Ledger
+from kvlab.codecs.specs import build_codec
 from kvlab.models.configs import layout_from_config
 from kvlab.models.gradients import sample_gradients, sample_values
+from kvlab.models.loading.source import ModelSource
+from kvlab.models.loading.tiny import FAMILIES, tiny_model
 from kvlab.models.model import Model
-from kvlab.models.source import ModelSource
-from kvlab.models.tiny import FAMILIES, tiny_model
 from kvlab.numerics.rope import Rope
-from kvlab.policies.accounting import Ledger
 from kvlab.policies.basic import RulePolicy
 from kvlab.policies.plan import make_plan
 from kvlab.policies.rules import Rule
@@ -112,8 +112,8 @@ def test_shared_layers_are_counted_once_and_recurrent_layers_not_at_all():
         (2, 0),
         (3, 1),
     ]
-    assert list(make_plan(AGED, wrapped("gemma3n").layout).tracks) == [0, 1]
-    assert list(make_plan(AGED, wrapped("lfm2").layout).tracks) == [1, 2]
+    assert list(make_plan(AGED, wrapped("gemma3n").layout).groups) == [0, 1]
+    assert list(make_plan(AGED, wrapped("lfm2").layout).groups) == [1, 2]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3n", "deepseek_v3", "gpt2"])

@@ -3,8 +3,8 @@ import torch
 
 from kvlab.attention.readers import read_exact
 from kvlab.models.linears import fast_linears
+from kvlab.models.loading.tiny import tiny_model
 from kvlab.models.model import Model
-from kvlab.models.tiny import tiny_model
 from kvlab.numerics.matmul import linear
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import kvlab
-from kvlab.models.tiny import tiny_model, tiny_tokenizer
+from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 from tests.models.oracle import step
 
 pytest.importorskip("lm_eval")

@@ -7,11 +7,11 @@ import torch
 import kvlab
 from kvlab.attention import attend
 from kvlab.attention.readers import OnePassReader
-from kvlab.cli.catalogue import options
-from kvlab.codecs.registry import build_codec
+from kvlab.cache.accounting import Ledger
+from kvlab.codecs.specs import build_codec
+from kvlab.config.catalogue import options
+from kvlab.models.loading.tiny import tiny_model
 from kvlab.models.model import Model
-from kvlab.models.tiny import tiny_model
-from kvlab.policies.accounting import Ledger
 from kvlab.policies.plan import make_plan
 from kvlab.policies.registry import build_policy
 from tests.models.oracle import plain_loop, step, tokens

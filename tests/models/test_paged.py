@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import save_file
 
 import kvlab
-from kvlab.codecs.uniform import Uniform
+from kvlab.codecs.formats.uniform import Uniform
 from kvlab.models.configs import CACHE_ARGUMENT
-from kvlab.models.tiny import tiny_model
+from kvlab.models.loading.tiny import tiny_model
 from kvlab.policies.basic import UniformPolicy
 from tests.models.oracle import step, tokens
 
@@ -178,7 +178,7 @@ def test_apply_never_passes_off_the_unquantized_model_as_the_policy(caplog):
 def test_a_model_from_the_hub_gives_vllm_the_scales_in_its_files(tmp_path, monkeypatch):
     scales = {f"model.layers.{layer}.self_attn.kv_scale": torch.tensor(0.5) for layer in range(2)}
     save_file(scales, tmp_path / "model.safetensors")
-    monkeypatch.setattr("kvlab.models.source.ModelSource.files", lambda self: {"org/name": tmp_path}[self.name])
+    monkeypatch.setattr("kvlab.models.loading.source.ModelSource.files", lambda self: {"org/name": tmp_path}[self.name])
     loaded = tiny_model()
     loaded.tiny_origin, loaded.name_or_path = None, "org/name"
     assert [each.k for each in kvlab.PagedCache(loaded, "vllm").plan.policy.layer_scales] == [(0.5,)] * 2

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kvlab import Site
-from kvlab.codecs.registry import build_codec
+from kvlab.codecs.specs import build_codec
 from kvlab.numerics import floats
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvlab import Sample, Site, decode_group, decode_page, encode_page
-from kvlab.codecs.registry import build_codec
+from kvlab.codecs.specs import build_codec
 from kvlab.errors import InputError
 
 SPECS = [

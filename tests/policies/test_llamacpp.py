@@ -7,7 +7,7 @@ import torch
 
 from kvlab import InputError, Site
 from kvlab.layout import Layer, Layout
-from kvlab.policies.llamacpp import LlamaCppPolicy, candidates
+from kvlab.policies.engines.llamacpp import LlamaCppPolicy, candidates
 from kvlab.policies.plan import make_plan
 from kvlab.policies.registry import build_policy, policy_spec
 from tests.codecs.test_engine_formats import sylvester
@@ -40,7 +40,7 @@ def test_keys_values_and_queries_are_treated_as_in_the_engine(
     torch.manual_seed(0)
     x, q = torch.randn(2, 2, 3, channels).double(), torch.randn(2, 6, 3, channels).double()
     plan = make_plan(LlamaCppPolicy(type_k="q4_1", type_v="q5_0", rotate=rotate), layout(model_type, channels))
-    keys, values = (track.stages[0].codec for track in plan.tracks[0])
+    keys, values = (group.stages[0].codec for group in plan.groups[0])
     plain = list(range(channels))
     order = [i // 2 + i % 2 * channels // 2 for i in plain] if interleaved else plain
     for got, expected in [

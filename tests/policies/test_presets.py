@@ -6,13 +6,13 @@ import torch
 from omegaconf import OmegaConf
 
 from kvlab import check_codec
+from kvlab.cache.storing import store
+from kvlab.cache.tables import LayerSample, fit_tables
 from kvlab.layout import Layer, Layout
 from kvlab.numerics.distortion import nmse
 from kvlab.numerics.rope import Rope
 from kvlab.policies.plan import make_plan
 from kvlab.policies.registry import build_policy
-from kvlab.policies.storing import store
-from kvlab.policies.tables import LayerSample, fit_tables
 from tests.codecs.test_wrappers import normal
 
 ROOT = Path(__file__).parents[2]
@@ -31,7 +31,7 @@ def stored(policy, k, v):
     """The pages of each kind, and what they decode to."""
     plan = make_plan(policy, Layout((Layer(0, k.shape[1], k.shape[3], v.shape[3], rope=ROPE),), 1))
     plan = fit_tables(plan, lambda _: [LayerSample(k, v, torch.ones_like(k), torch.ones_like(v))])
-    codings = [store(plan, track, track.gather(k, v))[0] for track in plan.all_tracks()]
+    codings = [store(plan, group, group.gather(k, v))[0] for group in plan.all_groups()]
     return [(x[:, :, policy.sink :][:, :, : c.values.shape[2]], c) for x, c in zip((k, v), codings, strict=True)]
 
 

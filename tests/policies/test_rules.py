@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvlab
-from kvlab.cli.jobs import compose_policy
+from kvlab.config.compose import compose_policy
 from kvlab.layout import Layer, Layout
 from kvlab.policies.plan import make_plan
 from kvlab.policies.registry import build_policy, policy_spec
@@ -18,9 +18,9 @@ LAYOUT = Layout(tuple(Layer(index, 2, 64, 64) for index in range(6)), 6)
 def modes(policy):
     """Each layer, kind and head's modes, youngest first."""
     return {
-        (track.layer.index, track.kind, head): [stage.codec.mode for stage in track.stages]
-        for track in make_plan(policy, LAYOUT).all_tracks()
-        for head in track.heads
+        (group.layer.index, group.kind, head): [stage.codec.mode for stage in group.stages]
+        for group in make_plan(policy, LAYOUT).all_groups()
+        for head in group.heads
     }
 
 
@@ -63,7 +63,7 @@ def test_the_first_rule_that_matches_wins():
 
 def test_quick_overrides_keep_layers_exact_and_set_the_kinds_apart():
     plan = make_plan(compose_policy(["policy.exact_k=[0,-1]", "policy.k_bits=8", "policy.v_bits=2"]), LAYOUT)
-    bits = {(track.layer.index, track.kind): stage.codec.bits for track, stage in plan.stages()}
+    bits = {(group.layer.index, group.kind): stage.codec.bits for group, stage in plan.stages()}
     assert bits == {(layer, "K"): 8 for layer in range(1, 5)} | {(layer, "V"): 2 for layer in range(6)}
 
 

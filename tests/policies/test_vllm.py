@@ -4,9 +4,9 @@ from safetensors.torch import save_file
 
 from kvlab import InputError, Site
 from kvlab.layout import Layer, Layout
+from kvlab.policies.engines.vllm import VllmPolicy, candidates
 from kvlab.policies.plan import make_plan
 from kvlab.policies.registry import build_policy, policy_spec
-from kvlab.policies.vllm import VllmPolicy, candidates
 
 LATENT = Layout((Layer(0, 1, 512, 64, latent=True),), 1, "deepseek_v3")
 
@@ -16,11 +16,11 @@ def layout(depth=6, channels=128):
 
 
 def stored_layers(policy, model):
-    return sorted({track.layer.index for track, _ in make_plan(policy, model).stages()})
+    return sorted({group.layer.index for group, _ in make_plan(policy, model).stages()})
 
 
 def codecs(policy, layer=2):
-    return [track.stages[0].codec for track in make_plan(policy, layout()).tracks[layer]]
+    return [group.stages[0].codec for group in make_plan(policy, layout()).groups[layer]]
 
 
 @pytest.mark.parametrize(

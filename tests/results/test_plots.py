@@ -7,8 +7,8 @@ import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 import kvlab
-from kvlab.results.plots.style import encode
-from kvlab.results.plots.summary import ordered_pairs
+from kvlab.results.report.plots.style import encode
+from kvlab.results.report.plots.summary import ordered_pairs
 from kvlab.results.store import rebuild
 from tests.results.synthetic import AWKWARD, add_job, attention_table, grid, pages_table
 

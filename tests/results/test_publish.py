@@ -8,10 +8,10 @@ import pytest
 
 import kvlab
 from kvlab.errors import InputError
-from kvlab.results import plots
-from kvlab.results.plots.style import sheet
 from kvlab.results.publish import publish, write_report
-from kvlab.results.report import choices, memory, worst_tokens
+from kvlab.results.report import plots
+from kvlab.results.report.html import choices, memory, worst_tokens
+from kvlab.results.report.plots.style import sheet
 from kvlab.results.store import rebuild, write_job
 from tests.results.synthetic import AWKWARD, add_job, tokens_table
 

@@ -3,19 +3,18 @@ import re
 import pytest
 
 import kvlab
-from kvlab.results.cells import number
+from kvlab.results.report.cells import number
 from kvlab.results.store import rebuild, write_job
-from kvlab.results.terminal import summary_text
 from tests.results.synthetic import add_job
 
 
 def text_of(out):
     rebuild(out)
-    return summary_text(kvlab.load(out))
+    return repr(kvlab.load(out))
 
 
 def test_the_table_is_best_first_with_its_marks(study):
-    text = summary_text(kvlab.load(study))
+    text = repr(kvlab.load(study))
     rows = re.findall(r"^\d (.) (\S+)", text, re.MULTILINE)
     assert rows == [("d", "claimed"), ("*", "four"), ("=", "twin"), (" ", "beaten"), ("*", "_naïve")]
     assert "broken: Out of <memory>" in text

@@ -6,12 +6,12 @@ import torch
 
 import kvlab
 from kvlab.cli.main import main
+from kvlab.measure.benchmarks import peers
+from kvlab.measure.benchmarks.timing import Task, measure, row
 from kvlab.models import stock
+from kvlab.models.loading.tiny import tiny_model
 from kvlab.models.model import Model
-from kvlab.models.tiny import tiny_model
-from kvlab.results import speed
-from kvlab.runners.benchmarks import peers
-from kvlab.runners.benchmarks.timing import Task, measure, row
+from kvlab.results.report import speed
 
 BENCH = ("runner=bench", "model=tiny", "data.window=160", "bench.repeats=2")
 CODECS = ("bench.codecs=[q4_0,M0/affine/3]", "bench.values=4096")

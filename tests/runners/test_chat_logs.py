@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import kvlab
-from kvlab.models.tiny import tiny_model, tiny_tokenizer
+from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 from kvlab.results.intervals import mean_interval
 from tests.models.oracle import step
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import kvlab
-from kvlab.metrics.texts import compare_texts
+from kvlab.measure.texts import compare_texts
 from kvlab.models.configs import CACHE_ARGUMENT
-from kvlab.models.tiny import tiny_model, tiny_tokenizer
+from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 
 SMALL = ("runner=generate", "model=tiny", "generate.new_tokens=10")
 PROMPT = "The <b>quick</b> brown fox jumps over the lazy dog"

@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import kvlab
-from kvlab.cli.catalogue import options
-from kvlab.models.tiny import tiny_config, tiny_tokenizer
+from kvlab.config.catalogue import options
+from kvlab.models.loading.tiny import tiny_config, tiny_tokenizer
 
 TEXT = "data.window=96 data.windows=1"
 CALIBRATION = "calibration.windows=2"

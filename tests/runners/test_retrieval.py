@@ -3,9 +3,10 @@ import pytest
 import torch
 
 import kvlab
-from kvlab.data import needles
-from kvlab.models.tiny import tiny_model, tiny_tokenizer
-from kvlab.runners import reference, retrieval
+from kvlab.measure import reference
+from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
+from kvlab.runners import retrieval
+from kvlab.tasks import needles
 from tests.models.oracle import step
 
 SMALL = ("runner=retrieval", "model=tiny", "retrieval.lengths=[300,400]", "retrieval.depths=[0,1]")

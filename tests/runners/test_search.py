@@ -5,13 +5,14 @@ import torch
 from safetensors.torch import load_file
 
 import kvlab
-from kvlab.cli.catalogue import shipped
-from kvlab.cli.jobs import _presets
+from kvlab.config.catalogue import config_loader, shipped
+from kvlab.config.compose import Composer
+from kvlab.config.sweep import expand
 from kvlab.data.public import builtin_text
-from kvlab.models.tiny import tiny_model, tiny_tokenizer
+from kvlab.files.yaml import read_yaml
+from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 from kvlab.policies.basic import UniformPolicy
 from kvlab.runners import search as module
-from kvlab.textfiles import read_yaml
 from tests.models.oracle import step
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -157,7 +158,9 @@ def test_shared_sliding_and_latent_caches_are_searched(family, tmp_path, monkeyp
 
 def test_the_shipped_presets_are_policies_of_different_names():
     texts = read_yaml(shipped() / "configs/runner/search.yaml")["search"]["presets"]
-    presets = _presets(texts)
+    with config_loader() as loader:
+        (job,) = expand(Composer(loader), ["runner=search", "search.bits=3"], False)
+    presets = job.runner.presets
     assert [policy.name for policy in presets] == list(dict.fromkeys(texts))
     assert isinstance(presets[0], UniformPolicy)
 

@@ -4,21 +4,21 @@ import pytest
 import torch
 
 from kvlab.attention.readers import read_exact
-from kvlab.codecs.uniform import Uniform
+from kvlab.codecs.formats.uniform import Uniform
 from kvlab.data.windows import Corpus, text_window
+from kvlab.measure.drift import measure_drift
 from kvlab.models.gradients import gradients_by_age
+from kvlab.models.loading.tiny import tiny_model
 from kvlab.models.model import Model
-from kvlab.models.tiny import tiny_model
 from kvlab.policies.basic import UniformPolicy
+from kvlab.policies.engines.vllm import VllmPolicy
 from kvlab.policies.schedule import Schedule
-from kvlab.policies.vllm import VllmPolicy
-from kvlab.runners.drift import measure_drift
-from kvlab.search.budget import Scale, Target
-from kvlab.search.contest import Contest
+from kvlab.search.budget import BitCounter, Target
 from kvlab.search.design import Designer
-from kvlab.search.evidence import Evidence
+from kvlab.search.gradients import CalibrationGradients
 from kvlab.search.menu import candidates, screen
 from kvlab.search.pricing import Pricer
+from kvlab.search.selector import Selector
 
 IDS = torch.randint(256, (4, 136), generator=torch.Generator().manual_seed(0))
 WINDOWS = [text_window(ids.tolist(), None, None) for ids in IDS]
@@ -26,23 +26,23 @@ MENU = list(candidates([Uniform(bits=bits) for bits in (2, 3, 4, 6, 8)]))
 
 
 @cache
-def contest(family="llama", quiet_values=False):
+def selector(family="llama", quiet_values=False):
     hf = tiny_model(family).requires_grad_(False)
     if quiet_values:
         hf.model.layers[1].self_attn.o_proj.weight *= 0.01
     model, checking = Model(hf), Corpus(tuple(WINDOWS[1:]), "")
-    pricer = Pricer(model.layout, Evidence.gather(model, WINDOWS[:1], checking.windows, 0), model.device)
+    pricer = Pricer(model.layout, CalibrationGradients.gather(model, WINDOWS[:1], checking.windows, 0), model.device)
     hidden = [model.hidden(window.ids[None], read_exact)[0] for window in checking.windows]
 
     def trial(plan):
         tokens, ledger = measure_drift(model, plan, checking, hidden.__getitem__)
         return tokens["kl"].mean(), ledger
 
-    return Contest(pricer, pricer, Scale(model.layout, WINDOWS[0].scored + 1), trial)
+    return Selector(pricer, pricer, BitCounter(model.layout, WINDOWS[0].scored + 1), trial)
 
 
 def design(own, ages, target):
-    return min(own.design(Designer(own.pricer, MENU, own.scale), ages, target), key=lambda entry: entry.rank(target))
+    return min(own.design(Designer(own.pricer, MENU, own.counter), ages, target), key=lambda entry: entry.rank(target))
 
 
 @pytest.mark.parametrize("schedule", [Schedule(seal="token"), Schedule(sink=2, page_size=4)])
@@ -66,7 +66,7 @@ def test_one_backward_pass_gives_the_gradients_of_each_age_alone(schedule):
     ],
 )
 def test_estimates_foretell_a_forward_pass(family, options):
-    own = contest(family)
+    own = selector(family)
     (guess,) = own.enter([UniformPolicy(k=Uniform(bits=5), v=Uniform(bits=6), **options)])
     kl, ledger = own.trial(guess.plan)
     assert guess.bits == pytest.approx(ledger.bits_per_value)
@@ -74,8 +74,8 @@ def test_estimates_foretell_a_forward_pass(family, options):
 
 
 def test_bits_go_to_the_layer_that_matters():
-    found = design(contest(quiet_values=True), 1, Target(bits=5))
-    bits = {(track.layer.index, track.kind): stage.codec.bits for track, stage in found.plan.stages()}
+    found = design(selector(quiet_values=True), 1, Target(bits=5))
+    bits = {(group.layer.index, group.kind): stage.codec.bits for group, stage in found.plan.stages()}
     assert bits[1, "K"] == bits[1, "V"] == 2
     assert bits[0, "K"] + bits[0, "V"] >= 10
     assert found.bits <= 5
@@ -83,7 +83,7 @@ def test_bits_go_to_the_layer_that_matters():
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_designs_of_two_ages_keep_to_the_budget_as_the_ledger_counts_it(family):
-    own = contest(family)
+    own = selector(family)
     found = design(own, 2, Target(bits=6))
     assert len(found.plan.policy.ages("K")) == 2
     assert 5.5 < own.trial(found.plan)[1].bits_per_value == pytest.approx(found.bits)
@@ -91,7 +91,7 @@ def test_designs_of_two_ages_keep_to_the_budget_as_the_ledger_counts_it(family):
 
 
 def test_a_lower_kl_target_is_met_with_more_bits():
-    loose, tight = (design(contest(), 1, Target(kl=kl)) for kl in (0.05, 0.002))
+    loose, tight = (design(selector(), 1, Target(kl=kl)) for kl in (0.05, 0.002))
     assert 0.02 < loose.held_out_kl <= 0.05
     assert 0.0008 < tight.held_out_kl <= 0.002
     assert tight.bits > loose.bits + 1.5
@@ -99,18 +99,18 @@ def test_a_lower_kl_target_is_met_with_more_bits():
 
 def test_the_screen_drops_a_codec_that_is_far_worse_than_a_smaller_one():
     wasteful = Uniform(bits=2, group_size=8)  # 6 bits a value with its scales
-    kept = screen(contest().pricer, [*MENU, *candidates([wasteful])])
+    kept = screen(selector().pricer, [*MENU, *candidates([wasteful])])
     assert kept == MENU
 
 
 def test_vllm_skips_the_layer_that_matters():
-    own, target = contest(quiet_values=True), Target(bits=11)
+    own, target = selector(quiet_values=True), Target(bits=11)
     entries = own.enter([VllmPolicy(dtype="int4_per_token_head")])
     (policy,) = own.with_skipped_layers(entries, target)
     assert policy.engine(own.pricer.layout).flags.endswith("--kv-cache-dtype-skip-layers 0")
 
 
 def test_a_policy_that_stores_nothing_in_the_checking_windows_cannot_win():
-    own = contest()
+    own = selector()
     late, plain = (UniformPolicy(k=Uniform(bits=2), v=Uniform(bits=2), recent=(recent,)) for recent in (200, 0))
     assert [entry.plan.policy for entry in own.decide(own.enter([late, plain]), Target(bits=16))] == [plain]

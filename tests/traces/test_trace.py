@@ -29,7 +29,7 @@ def test_a_replay_without_the_model_gives_the_models_figures(tmp_path, monkeypat
     model, policy = (*TINY, f"model.family={family}"), ("mode.bits=3", "policy.page_size=16")
     direct = kvlab.run(*model, *policy, "measures=[pages,attention]", f"out={tmp_path / 'direct'}")
     kvlab.run(*model, "runner=capture", f"out={tmp_path / 'capture'}")
-    monkeypatch.setattr("kvlab.models.source.ModelSource.config", lambda *_: pytest.fail("the model was read"))
+    monkeypatch.setattr("kvlab.models.loading.source.ModelSource.config", lambda *_: pytest.fail("the model was read"))
     replay = kvlab.run(f"trace={tmp_path / 'capture' / 'trace'}", *policy, f"out={tmp_path / 'replay'}")
     assert direct.attention["output_error"].min() > 0.01
     for name in ("pages", "attention"):

@@ -1,0 +1,69 @@
+"""Whole sequences taken through a group's stages at once."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from kvlab.codecs.base import Coded
+from kvlab.errors import JobError
+from kvlab.numerics.casts import working_dtype
+from kvlab.policies.plan import HeadGroup, Plan
+
+
+@dataclass(frozen=True)
+class TokenSpan:
+    """Consecutive tokens from position `start`, as `[batch, heads, tokens, channels]`."""
+
+    start: int
+    values: Tensor
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.values.shape[2]
+
+    def between(self, start: int, stop: int) -> Tensor:
+        assert self.start <= start <= stop <= self.stop, "the run does not hold these tokens"
+        return self.values[:, :, start - self.start : stop - self.start]
+
+
+def to_pages(x: Tensor, unit: int) -> Tensor:
+    """`[batch, heads, units * unit, channels]` to `[batch * units, heads, unit, channels]`."""
+    return x.unflatten(2, (-1, unit)).transpose(1, 2).flatten(0, 1)
+
+
+def from_pages(pages: Tensor, batch: int) -> Tensor:
+    return pages.unflatten(0, (batch, -1)).transpose(1, 2).flatten(2, 3)
+
+
+def store(plan: Plan, group: HeadGroup, x: Tensor) -> list[Coded]:
+    """Every full unit of `x`, `[batch, heads, tokens, channels]`, as each stage would hold it.
+
+    Values are `[batch, heads, tokens, channels]` from the sink on; sizes and notes are `[batch, heads, units]`.
+    A stage encodes what the one before it decoded, since by then the original is gone.
+    """
+    batch, schedule = len(x), plan.schedule
+    count = schedule.units(x.shape[2])
+    if not group.stages or not count:
+        return []
+    pages = to_pages(x[:, :, schedule.sink : schedule.start(count)].to(working_dtype(x.dtype)), schedule.unit)
+    positions = plan.unit_positions(0, count, x.device, batch)
+
+    def by_unit(figure: Tensor) -> Tensor:
+        return figure.expand(-1, len(group.heads)).unflatten(0, (batch, count)).transpose(1, 2)
+
+    stored = []
+    for stage in group.stages:
+        coded = stage.codec.round_trip(pages, plan.site(group, stage, positions, x.dtype))
+        if coded.values.shape != pages.shape:
+            raise JobError(f"{stage.codec.mode} decoded {list(pages.shape)} as {list(coded.values.shape)}.")
+        pages = coded.values.to(pages.dtype)
+        stored.append(
+            replace(
+                coded,
+                values=from_pages(pages, batch),
+                payload_bytes=by_unit(coded.payload_bytes),
+                metadata_bytes=by_unit(coded.metadata_bytes),
+                notes={name: by_unit(note) for name, note in coded.notes.items()},
+            )
+        )
+    return stored

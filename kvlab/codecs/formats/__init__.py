@@ -1,0 +1,1 @@
+"""Codecs that turn values into bytes themselves."""

@@ -1,0 +1,122 @@
+"""Small floats in short blocks that share an 8-bit scale: the OCP's MXFP8 and MXFP4, and NVIDIA's NVFP4.
+
+A last block that the channels do not fill is padded with zeros, which count.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from kvlab.codecs.base import Parts, Site
+from kvlab.codecs.formats.fp8 import FP8_DTYPES, Fp8Format, StaticScale, from_fp8, to_fp8
+from kvlab.codecs.formats.packed import Packed
+from kvlab.numerics.casts import saturate
+from kvlab.numerics.floats import (
+    E2M1_MAX,
+    constant,
+    decode_e2m1,
+    decode_e8m0,
+    encode_e2m1,
+    floor_e8m0,
+    pack_nibbles,
+    unpack_nibbles,
+)
+
+
+class _Microscaled(Packed):
+    bits: ClassVar[int]
+    block: ClassVar[int] = 32
+
+    def token_bytes(self, site: Site) -> int:
+        return -(-site.channels // self.block) * self.block * self.bits // 8
+
+    def pack(self, codes: Tensor, site: Site) -> Tensor:
+        return pack_nibbles(codes) if self.bits == 4 else codes
+
+    def unpack(self, payload: Tensor, site: Site) -> Tensor:
+        return unpack_nibbles(payload) if self.bits == 4 else payload
+
+    def _blocks(self, x: Tensor) -> Tensor:
+        """float32 `[pages, heads, tokens, blocks, block]`"""
+        padded = torch.nn.functional.pad(saturate(x, torch.float32), (0, -x.shape[-1] % self.block))
+        return padded.unflatten(-1, (-1, self.block))
+
+
+def _shared_exponents(blocks: Tensor, top: float) -> Tensor:
+    """E8M0 `[..., 1]` that give each block's absmax the exponent of `top`, as the specification's conversion does."""
+    shift = int(math.log2(top))
+    return floor_e8m0(blocks.abs().amax(-1, keepdim=True)).clamp_min(shift) - shift
+
+
+def _channels(blocks: Tensor, site: Site) -> Tensor:
+    return blocks.flatten(-2)[..., : site.channels]
+
+
+@dataclass(frozen=True)
+class Mxfp8(_Microscaled):
+    """32 8-bit floats and a power of two."""
+
+    name, bits = "mxfp8", 8
+
+    format: Fp8Format = "e4m3"
+
+    def quantize(self, x: Tensor, site: Site) -> tuple[Tensor, Parts]:
+        blocks = self._blocks(x)
+        scales = _shared_exponents(blocks, torch.finfo(FP8_DTYPES[self.format]).max)
+        return to_fp8(blocks / decode_e8m0(scales), self.format), {"scales": scales}
+
+    def restore(self, codes: Tensor, metadata: Parts, site: Site) -> Tensor:
+        return _channels(from_fp8(codes, self.format) * decode_e8m0(metadata["scales"]), site)
+
+
+@dataclass(frozen=True)
+class Mxfp4(_Microscaled):
+    """32 E2M1 values and a power of two."""
+
+    name, bits = "mxfp4", 4
+
+    def quantize(self, x: Tensor, site: Site) -> tuple[Tensor, Parts]:
+        blocks = self._blocks(x)
+        scales = _shared_exponents(blocks, E2M1_MAX)
+        return encode_e2m1(blocks / decode_e8m0(scales)), {"scales": scales}
+
+    def restore(self, codes: Tensor, metadata: Parts, site: Site) -> Tensor:
+        return _channels(decode_e2m1(codes) * decode_e8m0(metadata["scales"]), site)
+
+
+@dataclass(frozen=True)
+class Nvfp4(_Microscaled, StaticScale):
+    """16 E2M1 values and an e4m3 scale, under the static `scale`."""
+
+    name, bits, block = "nvfp4", 4, 16
+
+    four_over_six: bool = False  # put a block's absmax at 4 in place of 6 where that gives less squared error
+
+    @property
+    def top(self) -> float:
+        return E2M1_MAX * torch.finfo(torch.float8_e4m3fn).max
+
+    def quantize(self, x: Tensor, site: Site) -> tuple[Tensor, Parts]:
+        blocks = (self._blocks(x) / self.scales(site)[..., None]).clamp(-self.top, self.top)
+        codes, scales = _round_nvfp4(blocks, E2M1_MAX)
+        if self.four_over_six:
+            codes_4, scales_4 = _round_nvfp4(blocks, 4.0)
+            better = _error(blocks, codes_4, scales_4) < _error(blocks, codes, scales)
+            codes, scales = torch.where(better, codes_4, codes), torch.where(better, scales_4, scales)
+        return codes, {"scales": scales}
+
+    def restore(self, codes: Tensor, metadata: Parts, site: Site) -> Tensor:
+        return _channels(decode_e2m1(codes) * from_fp8(metadata["scales"]), site) * self.scales(site)
+
+
+def _round_nvfp4(blocks: Tensor, peak: float) -> tuple[Tensor, Tensor]:
+    scales = to_fp8(blocks.abs().amax(-1, keepdim=True) / constant(peak, blocks.device))
+    steps = from_fp8(scales)
+    return encode_e2m1(blocks / torch.where(steps > 0, steps, torch.inf)), scales
+
+
+def _error(blocks: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    return (decode_e2m1(codes) * from_fp8(scales) - blocks).square().sum(-1, keepdim=True)

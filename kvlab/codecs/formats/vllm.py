@@ -1,0 +1,145 @@
+"""vLLM's integer and TurboQuant formats, each with its scales per token and head. They follow vLLM 0.35's kernels."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from kvlab.codecs.base import Parts, Site
+from kvlab.codecs.formats.fp8 import TOKEN_SCALE_FLOOR, token_scales
+from kvlab.codecs.formats.packed import Packed
+from kvlab.errors import require
+from kvlab.numerics.casts import saturate
+from kvlab.numerics.floats import constant, pack_nibbles, round_half_away_, unpack_nibbles
+from kvlab.numerics.hadamard import hadamard, largest_power_of_two_dividing
+from kvlab.numerics.lloyd import gaussian_levels_on, nearest_level
+from kvlab.numerics.packing import pack_bits, unpack_bits
+
+_SIGN_SEED = 0x9E3779B9  # vLLM's, for int4's rotation
+
+
+@dataclass(frozen=True)
+class Int8(Packed):
+    """Signed bytes and a float32 scale that puts the absmax at 127."""
+
+    name = "int8"
+    bits: ClassVar[int] = 8
+
+    def quantize(self, x: Tensor, site: Site) -> tuple[Tensor, Parts]:
+        x = saturate(x, torch.float32)
+        scales = token_scales(x, 127)
+        return round_half_away_(x * scales.reciprocal()).to(torch.int8), {"scales": scales}
+
+    def restore(self, codes: Tensor, metadata: Parts, site: Site) -> Tensor:
+        return codes.float() * metadata["scales"]
+
+
+@dataclass(frozen=True)
+class Int4(Packed):
+    """Random signs and a Hadamard rotation, then 16 even levels. The zero point is the float32 scale's last 4 bits."""
+
+    name = "int4"
+    bits: ClassVar[int] = 4
+
+    def check(self, site: Site) -> None:
+        require(site.channels % 2 == 0, f"int4 needs an even head_dim, not {site.channels}. Use int8.")
+
+    def quantize(self, x: Tensor, site: Site) -> tuple[Tensor, Parts]:
+        self.check(site)
+        block = largest_power_of_two_dividing(site.channels)
+        turned = saturate(hadamard(x * _signs_on(site), block) * block**0.5, torch.float32)  # vLLM does not normalise
+        low = turned.amin(-1, keepdim=True)
+        scales = ((turned.amax(-1, keepdim=True) - low) / constant(15, x.device)).clamp_min(TOKEN_SCALE_FLOOR)
+        zero = (-low / scales).add_(0.5).floor_().clamp_(0, 15)
+        codes = (turned * scales.reciprocal()).add_(zero).add_(0.5).floor_().clamp_(0, 15)
+        return codes.to(torch.uint8), {"scales": (scales.view(torch.int32) & -16) | zero.int()}
+
+    def restore(self, codes: Tensor, metadata: Parts, site: Site) -> Tensor:
+        block = largest_power_of_two_dividing(site.channels)
+        scales, zero = (metadata["scales"] & -16).view(torch.float32), metadata["scales"] & 15
+        return hadamard((codes.to(site.dtype) - zero) * scales, block) * (_signs_on(site) / block**0.5)
+
+    def pack(self, codes: Tensor, site: Site) -> Tensor:
+        return pack_nibbles(codes)
+
+    def unpack(self, payload: Tensor, site: Site) -> Tensor:
+        return unpack_nibbles(payload)
+
+
+def _signs_on(site: Site) -> Tensor:
+    return constant(_signs(site.channels), site.device, site.dtype)
+
+
+@cache
+def _signs(channels: int) -> tuple[float, ...]:
+    block = largest_power_of_two_dividing(channels)
+    odds = torch.full((block,), 0.5, dtype=torch.float32, device="cpu")
+    flips = torch.bernoulli(odds, generator=torch.Generator().manual_seed(_SIGN_SEED))
+    return tuple((2 * flips - 1).tolist()) * (channels // block)
+
+
+@dataclass(frozen=True)
+class _TurboQuant(Packed):
+    """A token's codes follow one another, least significant bit first, in whole bytes."""
+
+    bits: int = 4
+
+    def __post_init__(self) -> None:
+        require(self.bits in (3, 4), f"vLLM's TurboQuant has 3 or 4 bits, not {self.bits}. mode=turboquant has others.")
+
+    def token_bytes(self, site: Site) -> int:
+        return -(-site.channels * self.bits // 8)
+
+    def pack(self, codes: Tensor, site: Site) -> Tensor:
+        return pack_bits(codes, self.bits).contiguous().view(torch.uint8)[..., : self.token_bytes(site)].contiguous()
+
+    def unpack(self, payload: Tensor, site: Site) -> Tensor:
+        words = torch.nn.functional.pad(payload, (0, -payload.shape[-1] % 4)).view(torch.int32)
+        return unpack_bits(words, self.bits, site.channels)
+
+
+@dataclass(frozen=True)
+class TurboQuantKeys(_TurboQuant):
+    """A key's fp16 norm, and the Lloyd-Max levels nearest to its Hadamard-rotated direction.
+
+    The decoded direction is scaled back to unit length: the `_nc` of the presets' names.
+    """
+
+    name = "vllm_turboquant_keys"
+
+    def check(self, site: Site) -> None:
+        require(
+            site.channels.bit_count() == 1,
+            f"vLLM's TurboQuant rotates whole keys, so head_dim must be a power of two, not {site.channels}. "
+            "turboquant_k8v4 does not rotate.",
+        )
+
+    def quantize(self, x: Tensor, site: Site) -> tuple[Tensor, Parts]:
+        norms = x.norm(dim=-1, keepdim=True)
+        direction = hadamard(x / (norms + 1e-8), site.channels) * site.channels**0.5
+        # Mirrored, because vLLM sends a tie to the upper level.
+        codes = 2**self.bits - 1 - nearest_level(-direction, gaussian_levels_on(self.bits, x.dtype, x.device))
+        return codes, {"norms": saturate(norms)}
+
+    def restore(self, codes: Tensor, metadata: Parts, site: Site) -> Tensor:
+        levels = gaussian_levels_on(self.bits, site.dtype, site.device)[codes.int()]
+        return hadamard(levels * (metadata["norms"] / levels.norm(dim=-1, keepdim=True)), site.channels)
+
+
+@dataclass(frozen=True)
+class TurboQuantValues(_TurboQuant):
+    """Even levels from a token's minimum to its maximum, with an fp16 scale and bias. Values are not rotated."""
+
+    name = "vllm_turboquant_values"
+
+    def quantize(self, x: Tensor, site: Site) -> tuple[Tensor, Parts]:
+        top = 2**self.bits - 1
+        low = x.amin(-1, keepdim=True)
+        scales = ((x.amax(-1, keepdim=True) - low) / constant(top, x.device)).clamp_min(1e-8)
+        codes = ((x - low) / scales).add_(0.5).clamp_(0, top).to(torch.uint8)
+        return codes, {"scales": saturate(scales), "bias": saturate(low)}
+
+    def restore(self, codes: Tensor, metadata: Parts, site: Site) -> Tensor:
+        return codes.to(site.dtype) * metadata["scales"] + metadata["bias"]

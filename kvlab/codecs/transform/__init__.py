@@ -1,0 +1,1 @@
+"""Codecs that quantize in a calibrated basis."""

@@ -1,0 +1,128 @@
+"""The entropy-coded transform codec."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvlab.codecs.base import Coded, Parts, Sample, Site, Traits, page_bytes
+from kvlab.codecs.transform.whitening import TINY, Whitened, by_block, by_page
+from kvlab.errors import require
+from kvlab.numerics.casts import saturate
+from kvlab.numerics.entropy import CLASSES, CLASSES_PER_OCTAVE, UNIT_CLASS, PageCoder
+
+# A level makes the step finer by one class, so a token's step lies between 4 and 1/8 times `step`.
+_LEVELS, _PLAIN_LEVEL = 16, 6
+_TICKS = 16  # to a class, in the table of spreads
+_RIDGE = 100.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformEntropy(Whitened):
+    """Whitened coefficients rounded to an even grid, never clipped, and entropy-coded a page at a time.
+
+    Each coefficient adds about `step^2 / 24` nats of KL, so one `step` suits all layers. Some tokens are read far
+    more than others; with `adaptive`, a linear model of a token's coefficients predicts that and sets its own step.
+    """
+
+    name = "transform_entropy"
+
+    step: float = 0.004
+    adaptive: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(1e-9 <= self.step <= 1e3, f"step must be between 1e-9 and 1000, not {self.step}.")
+
+    @property
+    def traits(self) -> Traits:
+        return replace(super().traits, spans_tokens=True, fixed_rate=False)
+
+    def fit(self, sample: Sample, site: Site) -> dict[str, Tensor]:
+        fitted = self.fit_basis(sample, site)
+        ticks = (fitted.spread.log2() * CLASSES_PER_OCTAVE * _TICKS).round().to(torch.int16)
+        tables = {**fitted.tables, "ticks": ticks}
+        if not self.adaptive:
+            return tables
+        features = _features(fitted.coefficients, ticks).double()
+        sensitivity = fitted.gradients.double().square().mean(-1, keepdim=True).clamp_min(TINY)
+        # The floor spends the fit on telling sensitive tokens from the rest, not on ranking the others.
+        target = (sensitivity + 0.1 * sensitivity.mean(1, keepdim=True)).log()
+        ridge = _RIDGE * torch.eye(features.shape[-1], dtype=torch.float64, device=features.device)
+        root = torch.linalg.cholesky(features.mT @ features + ridge)
+        weights = torch.cholesky_solve(features.mT @ (target - target.mean(1, True)), root)
+        # With this constant, the error that tokens suffer, weighted by their sensitivity, is that of `step`.
+        weights[:, -1:] += (sensitivity / (features @ weights).exp()).mean(1, keepdim=True).log()
+        return {**tables, "heed": weights.float()}
+
+    def encode(self, x: Tensor, site: Site) -> Parts:
+        return self._write(*self._quantize(x, site), site)
+
+    def decode(self, parts: Parts, site: Site) -> Tensor:
+        (blocks, width), tokens = self.blocks(site), site.shape[2]
+        words, stops = parts["payload"].cpu().numpy().view(np.uint32), parts["words"].flatten().cumsum(0).tolist()
+        coder, plain = PageCoder(_LEVELS), self._plain_classes(site)
+        levels = np.full((len(stops), 1, blocks, tokens, 1), _PLAIN_LEVEL, np.int32)
+        codes = np.empty((len(stops), 1, blocks, tokens, width), np.float32)
+        for page, (start, stop) in enumerate(zip([0, *stops], stops, strict=False)):
+            stream, side = coder.open(words[start:stop], blocks * tokens * self.adaptive)
+            if self.adaptive:
+                levels[page] = side.reshape(levels.shape[1:])
+            codes[page] = coder.read(stream, _classes(plain, levels[page])).reshape(codes.shape[1:])
+        return self._restore(site, *(by_block(torch.from_numpy(part).to(site.device)) for part in (codes, levels)))
+
+    def ragged_rows(self, parts: Parts, site: Site) -> dict[str, Tensor]:
+        return {"payload": parts["words"]}
+
+    def round_trip(self, x: Tensor, site: Site) -> Coded:
+        codes, levels = self._quantize(x, site)
+        return Coded(self._restore(site, codes, levels), *page_bytes(self, self._write(codes, levels, site), site))
+
+    def _steps(self, levels: Tensor, site: Site) -> Tensor:
+        steps = [self.step * 2 ** ((_PLAIN_LEVEL - level) / CLASSES_PER_OCTAVE) for level in range(_LEVELS)]
+        return torch.tensor(steps, dtype=site.dtype, device=site.device)[levels]
+
+    def _quantize(self, x: Tensor, site: Site) -> tuple[Tensor, Tensor]:
+        """Codes as float32, `[blocks, pages * tokens, width]`, and levels, `[blocks, pages * tokens, 1]`."""
+        y = self.analyse(x, site)
+        levels = torch.full_like(y[..., :1], _PLAIN_LEVEL)
+        if self.adaptive:
+            log_sensitivity = _features(y, site.tables["ticks"]) @ site.tables["heed"].to(site.dtype)
+            levels = (levels + log_sensitivity * (CLASSES_PER_OCTAVE / 2 / math.log(2))).round().clamp(0, _LEVELS - 1)
+        levels = levels.nan_to_num(_PLAIN_LEVEL).int()  # NaN input must not index outside the steps
+        return saturate((y / self._steps(levels, site)).round(), torch.float32), levels
+
+    def _restore(self, site: Site, codes: Tensor, levels: Tensor) -> Tensor:
+        return self.synthesise(codes.to(site.dtype) * self._steps(levels, site), site)
+
+    def _plain_classes(self, site: Site) -> NDArray[np.int32]:
+        """`[blocks, 1, width]`: each coefficient's class at level 0. Only integers decide it."""
+        ticks = site.tables["ticks"].cpu().numpy().astype(np.int32)[:, None]
+        ticks -= round(math.log2(self.step) * CLASSES_PER_OCTAVE * _TICKS)
+        return (ticks + _TICKS // 2) // _TICKS + UNIT_CLASS - _PLAIN_LEVEL
+
+    def _write(self, codes: Tensor, levels: Tensor, site: Site) -> Parts:
+        coder, plain = PageCoder(_LEVELS), self._plain_classes(site)
+        pages = zip(*(by_page(part.detach(), site).cpu().numpy() for part in (codes, levels)), strict=True)
+        streams = [
+            coder.write(own.ravel()[: own.size * self.adaptive], numbers.ravel(), _classes(plain, own))
+            for numbers, own in pages
+        ]
+        return {
+            "payload": torch.from_numpy(np.concatenate(streams).view(np.int32)).to(site.device),
+            "words": torch.tensor([[len(words)] for words in streams], dtype=torch.int32, device=site.device),
+        }
+
+
+def _classes(plain: NDArray[np.int32], levels: NDArray[np.int32]) -> NDArray[np.uint8]:
+    return (plain + levels).clip(0, CLASSES - 1).astype(np.uint8).ravel()
+
+
+def _features(y: Tensor, ticks: Tensor) -> Tensor:
+    """Features that predict a token's squared gradient: its leading coefficients, how unusual it is, and a constant."""
+    z = y / (ticks[:, None].to(y.dtype) / (CLASSES_PER_OCTAVE * _TICKS)).exp2()
+    surprise = z.square().mean(-1, keepdim=True).clamp(0.01, 100).log()
+    return torch.cat([z[..., : -(-z.shape[-1] // 4)].clamp(-6, 6), 3 * surprise, torch.ones_like(surprise)], -1)

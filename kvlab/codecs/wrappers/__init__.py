@@ -1,0 +1,1 @@
+"""Codecs that hand pages on to other codecs."""

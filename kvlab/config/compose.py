@@ -1,0 +1,214 @@
+"""From settings to one job's config, as plain values."""
+
+import copy
+import json
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, cast
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from kvlab.config.catalogue import PRIMARY, UNREADABLE, config_loader, options
+from kvlab.config.overrides import Setting, last_wins, parse
+from kvlab.errors import InputError, require
+from kvlab.files.disk import user_path
+from kvlab.files.yaml import read_yaml
+from kvlab.policies.policy import Policy
+from kvlab.policies.registry import build_policy, policy_types
+
+Config = dict[str, Any]
+_CODEC_WIDTH = re.compile(r"(mode|policy\.(?P<kind>[kv]))(\.inner)*\.bits")
+NEED_A_MODEL = (
+    "model",
+    "data",
+    "prefill",
+    "yardstick",
+    "calibration",
+    "cache",
+    "backend.dtype",
+    "backend.batch_size",
+    "backend.device_map",
+)
+
+
+@dataclass(frozen=True)
+class Composed:
+    config: Config
+    public: Config  # the same, but with references to the environment left unresolved; this one is saved
+    uses_mode: bool
+    choices: Mapping[str, str]
+
+    def check_effect(self, key: str, used: Sequence[str]) -> None:
+        """Refuse a `key` that changes nothing in a job that reads the top-level keys `used`."""
+        top, runner = key.partition(".")[0], self.config["runner"]
+        if top not in used:
+            raise InputError(f"'{key}' has no effect with runner={runner}. Remove it.")
+        if top == "mode" and not self.uses_mode:
+            policy = self.config["policy"].get("name", "this one")
+            raise InputError(f"'{key}' has no effect, as the policy ({policy}) names its own codecs. Remove it.")
+        if width := _CODEC_WIDTH.fullmatch(key):
+            winners = [f"{kind}_bits" for kind in width["kind"] or "kv"]
+            if all(self.config["policy"].get(winner) is not None for winner in winners):
+                raise InputError(f"'{key}' has no effect beside policy.{' and policy.'.join(winners)}. Remove it.")
+        if self.config.get("trace") and (top in NEED_A_MODEL or key in NEED_A_MODEL):
+            raise InputError(f"'{key}' has no effect with trace=, which loads no model or text. Remove one of them.")
+
+
+class Composer:
+    """Hydra merges the files. Values are then set here, so that a policy file's own keys can be overridden too."""
+
+    def __init__(self, loader: ConfigLoader) -> None:
+        self.loader = loader
+        self._merged: dict[tuple[str, ...], DictConfig] = {}
+
+    def merged(self, settings: Sequence[Setting]) -> DictConfig:
+        """The files that `settings` choose, merged, with Hydra's own node."""
+        texts = tuple(s.text for s in settings if s.for_hydra and not _is_bare_codec(s))
+        if texts not in self._merged:
+            try:
+                merged = self.loader.load_configuration(PRIMARY, list(texts), RunMode.MULTIRUN, from_shell=False)
+            except (HydraException, OmegaConfBaseException, AttributeError, ValueError) as error:  # Hydra leaks both
+                cause = str(error).partition("Config search path")[0].strip() or str(error.__cause__)
+                extra = " Ray and Slurm need kvlab's extras `ray` and `slurm`." if "hydra/launcher" in cause else ""
+                raise InputError(cause + extra) from None
+            require(UNREADABLE not in merged, merged.get(UNREADABLE))
+            self._merged[texts] = merged
+        return self._merged[texts]
+
+    def raw(self, settings: Sequence[Setting]) -> Config:
+        merged = self.merged(settings)
+        return cast(
+            Config, OmegaConf.to_container(OmegaConf.masked_copy(merged, [str(k) for k in merged if k != "hydra"]))
+        )
+
+    def compose(self, settings: Sequence[Setting]) -> Composed:
+        raw = self.raw(settings)
+        choices = {str(group): str(name) for group, name in self.merged(settings).hydra.runtime.choices.items()}
+        if isinstance(raw.get("mode"), str):  # an experiment's `mode: t3`, which the label must show
+            choices["mode"] = raw["mode"]
+        for setting in filter(_is_bare_codec, settings):
+            raw["mode"] = (
+                setting.value if "/" in setting.value and ":" not in setting.value else {"name": setting.value}
+            )
+            choices["mode"] = setting.value
+        require(isinstance(raw.get("policy"), dict), "Choose a policy in `defaults`, as `override /policy: NAME`.")
+        require("runner" in raw, "Choose a runner in `defaults`, as `override /runner: NAME`.")
+        values = sorted((setting for setting in settings if not setting.for_hydra), key=_turn)
+        for setting in values:
+            if setting.key == "policy.path":
+                require("path" in raw["policy"], "policy.path has no effect without policy=file. Add that.")
+                _set(raw, setting)
+        if "path" in raw["policy"]:
+            raw["policy"] = _policy_file(raw)
+        for setting in values:
+            if setting.key != "policy.path":
+                _set(raw, setting)
+        _require_names(raw, "")
+        mentions = json.dumps(raw["policy"], default=str)
+        config, public = resolve(raw), resolve(_hide_environment(raw))
+        for each in (config, public):
+            each["policy"] = _without_parameters(each["policy"], mentions)
+        return Composed(config, public, "${mode" in mentions, choices)
+
+    def policy(self, arguments: Sequence[str]) -> Config:
+        """The policy that overrides of `policy` and `mode` give."""
+        axes = [parse(argument, multirun=False) for argument in arguments]
+        settings = last_wins([axis[0] for axis in axes])
+        own = all(len(axis) == 1 and axis[0].top in ("policy", "mode") for axis in axes)
+        require(own, f"{shlex.join(arguments)} must set only policy and mode, each to one value.")
+        composed = self.compose(settings)
+        for setting in settings:
+            composed.check_effect(setting.key, ("policy", "mode"))
+        return composed.config["policy"]
+
+
+def compose_policy(arguments: Sequence[str]) -> Policy:
+    with config_loader() as loader:
+        return build_policy(Composer(loader).policy(arguments))
+
+
+def _turn(setting: Setting) -> tuple[bool, int]:
+    """A whole is set before its parts, and the mode before a policy's copy of it, in whatever order they were typed."""
+    return setting.key.startswith("policy."), setting.key.count(".")
+
+
+def _is_bare_codec(setting: Setting) -> bool:
+    return setting.key == "mode" and setting.value not in options("mode")
+
+
+def _policy_file(raw: Config) -> Config:
+    overlay = dict(raw["policy"])
+    require(overlay.pop("path"), "policy=file needs a file. Add policy.path=FILE.")
+    path = user_path(str(resolve(raw)["policy"]["path"]))
+    policy = {"name": path.stem, **read_yaml(path)}
+    if isinstance(policy.get("tables"), str):
+        policy["tables"] = str(path.parent / user_path(policy["tables"]))
+    return policy | overlay
+
+
+def _set(raw: Config, setting: Setting) -> None:
+    *parents, last = setting.key.split(".")
+    node: Any = raw
+    for depth, name in enumerate(parents):
+        place = _place(node, name, setting)
+        child = node[place] if isinstance(node, list) else node.get(place)
+        if isinstance(child, str) and child.startswith("${"):
+            # Changing one use of an interpolation must not change what it refers to.
+            child = resolve(raw)
+            for step in parents[: depth + 1]:
+                child = child[_place(child, step, setting)]
+        node[place] = {} if child is None else {"name": child} if isinstance(child, str) and depth else child
+        node = node[place]
+    place = _place(node, last, setting)
+    if setting.delete:
+        require(isinstance(node, list) or place in node, f"'{setting.key}' is not set, so it cannot be removed.")
+        del node[place]
+    else:
+        node[place] = copy.deepcopy(setting.value)
+
+
+def _place(node: Any, name: str, setting: Setting) -> Any:
+    if isinstance(node, list) and name.isdecimal() and int(name) < len(node):
+        return int(name)
+    require(isinstance(node, dict), f"Cannot set '{setting.key}': there is no '{name}' inside {node!r}.")
+    return name
+
+
+def resolve(raw: Config, key: str = "") -> Config:
+    """`raw`, or its part under the dotted `key`, with the interpolations resolved."""
+    try:
+        part = OmegaConf.select(OmegaConf.create(raw), key)
+        return cast(Config, OmegaConf.to_container(part, resolve=True, throw_on_missing=True))
+    except (OmegaConfBaseException, RecursionError) as error:
+        raise InputError(f"Cannot resolve '{getattr(error, 'full_key', '')}': {str(error).splitlines()[0]}") from None
+
+
+def _require_names(value: Any, where: str) -> None:
+    """Refuse a mapping that mixes names with the numbers or booleans that YAML makes of keys such as 0 and on."""
+    if isinstance(value, dict) and any(isinstance(key, str) for key in value) and where != "variants.":
+        for key in value:
+            require(isinstance(key, str), f"Unknown key '{where}{key}'. Remove it, or put a name in quotes.")
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ()):
+        _require_names(item, f"{where}{key}.")
+
+
+def _hide_environment(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _hide_environment(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_hide_environment(item) for item in value]
+    return value.replace("${", "\\${") if isinstance(value, str) and "oc.env:" in value else value
+
+
+def _without_parameters(policy: Config, mentions: str) -> Config:
+    """Drop the keys that exist only for others to refer to. Any other unknown key is left, to be refused."""
+    kind = policy_types().get(str(policy.get("type", "rules")).lower())
+    known = {field.name for field in fields(kind)} if kind else set(policy)
+    used = {key for key in policy if any(f"${{policy.{key}{end}" in mentions for end in "}.")}
+    return {key: value for key, value in policy.items() if key in known or key not in used}

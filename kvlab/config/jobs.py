@@ -1,0 +1,111 @@
+"""From a composed config to a job, refusing keys that are unknown or would have no effect."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kvlab.codecs.specs import build_codec
+from kvlab.config.catalogue import options
+from kvlab.config.compose import NEED_A_MODEL, Composed, Composer, Config
+from kvlab.config.overrides import Setting, parse_variant
+from kvlab.errors import explained, require, suggest
+from kvlab.files.disk import hash_json
+from kvlab.jobs.job import Job, JobMetadata, Runner
+from kvlab.measure.settings import Settings
+from kvlab.options import build, convert
+from kvlab.plugins import named_classes
+from kvlab.policies.registry import build_policy
+from kvlab.results.gate import Gate
+
+ALWAYS = ("runner", "backend", "out", "label", "force", "gate", "experiment", "variants", "extra")
+_JOB_KEYS = tuple(field.name for field in fields(Settings) if field.name not in ("policy", "out", "given"))
+
+
+def runner_class(name: str) -> type[Runner]:
+    runners = named_classes("kvlab.runners", Runner)
+    require(name in runners, f"There is no runner '{name}'. See --help for the list.")
+    return runners[name]
+
+
+def make_job(
+    composer: Composer, composed: Composed, settings: Sequence[Setting], label: str, out: Path, command: str
+) -> Job:
+    config = composed.config
+    name = str(config["runner"])
+    uses = runner_class(name).uses
+    known = {*ALWAYS, *_JOB_KEYS, "mode", "policy", name}
+    for key in config:
+        require(key in known or key not in options("runner"), f"{key}.* has no effect without runner={key}. Add that.")
+        require(key in known, f"Unknown key '{key}'. {suggest(key, known)}")
+    given = tuple(setting.key for setting in settings if not setting.key.startswith("hydra"))
+    for key in given:
+        composed.check_effect(key, (*ALWAYS, *uses, name))
+        ignored = any(f"{key}.".startswith(f"{each}.") for each in runner_class(name).ignores)
+        require(not ignored, f"'{key}' has no effect with runner={name}. Remove it.")
+    if composed.uses_mode:
+        build_codec(config["mode"], "mode")  # so that a fault is reported under the key that the user typed
+
+    def relevant(values: Config) -> Config:
+        idle = {"mode"} if not composed.uses_mode else set()
+        idle |= {key for key in NEED_A_MODEL if config.get("trace")}
+        return {key: value for key, value in values.items() if key in {"runner", "backend", name, *uses} - idle}
+
+    overrides = shlex.join(setting.text for setting in settings if setting.key not in ("out", "force"))
+    metadata = JobMetadata(
+        label=str(config.get("label") or label),
+        overrides=overrides,
+        command=command,
+        config=relevant(composed.public),
+        settings_hash=hash_json({key: value for key, value in relevant(config).items() if key != "cache"})[:12],
+        force=convert(config.get("force", False), bool, "force"),
+        named=bool(config.get("label")),
+    )
+    return _build(config, _presets(composer, config), out, given, metadata)
+
+
+def _build(
+    config: Config, presets: Mapping[str, Config], out: Path, given: tuple[str, ...], metadata: JobMetadata
+) -> Job:
+    name = config["runner"]
+    own = convert(config.get(name) or {}, dict[Any, Any], name)
+    if "presets" in own:
+        own["presets"] = []
+        for text, preset in presets.items():
+            with explained(after=f" (In the preset '{text}'.)"):
+                own["presets"].append(replace(build_policy(preset), name=text))
+    runner, parts = build(runner_class(name), own, name), {"policy": build_policy(config["policy"]), "out": out}
+    settings = build(Settings, {key: config[key] for key in _JOB_KEYS if key in config} | parts | {"given": given}, "")
+    gate = convert(config.get("gate") or {}, Gate, "gate")
+    return Job(runner, settings, gate, metadata, partial(_build, config, presets, out, given, metadata))
+
+
+def _presets(composer: Composer, config: Config) -> dict[str, Config]:
+    """The policies that the runner's `presets` names by their overrides."""
+    name, presets = config["runner"], {}
+    own = convert(config.get(name) or {}, dict[Any, Any], name)
+    for text in convert(own.get("presets", ()), tuple[str, ...], f"{name}.presets"):
+        with explained(after=f" (In the preset '{text}'.)"):
+            presets[text] = composer.policy(parse_variant(text, f"{name}.presets"))
+    return presets
+
+
+def default_label(composed: Composed, settings: Sequence[Setting], varying: set[str]) -> str:
+    """The policy or mode, then the overrides that change it or that the sweep varies."""
+    choices, config = composed.choices, composed.config
+    uses = runner_class(str(config["runner"])).uses
+    words: list[Any] = [] if config["runner"] == "evaluate" else [config["runner"]]
+    if "policy" in uses:
+        words += [config["policy"].get("name", choices["policy"])] if choices["policy"] != "uniform" else []
+        words += (
+            [Path(choices["mode"]).name if ":" in choices["mode"] else choices["mode"]] if composed.uses_mode else []
+        )
+    for setting in settings:
+        group, _, key = setting.key.partition(".")
+        if group in ("mode", "policy", config["runner"]) and key and key != "path":
+            words.append(setting.text.lstrip("+").removeprefix(f"{group}."))
+        elif setting.key in varying and group not in ("mode", "policy"):
+            words.append(setting.text)
+    return " ".join(map(str, words)) or "uniform"

@@ -1,0 +1,146 @@
+"""Overrides as a shell passes them, parsed by Hydra's grammar except where a value is a path or free text."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Transformer
+from hydra.errors import HydraException
+
+from kvlab.config.catalogue import GROUPS, options
+from kvlab.errors import InputError, require, suggest
+from kvlab.files.disk import user_path
+
+_OVERRIDE = re.compile(r"(\+{0,2}|~)([A-Za-z_][\w./@-]*)(?:=(.*))?", re.DOTALL)
+_NEVER_SWEPT = re.compile(r"out|label|.*\.prompt")
+_PATH = re.compile(r"trace|extra|model\.name|model\.revision|.*\.(path|field|tables|reference)")
+_WITHOUT_KEYS = ("experiment", "extra", "label")
+_PATH_LIST = ("report.folders",)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """`key` set to `value`, or deleted. `text` is the override that does just that."""
+
+    key: str
+    value: Any
+    text: str
+    delete: bool = False
+
+    @property
+    def top(self) -> str:
+        """The top-level key that it falls under."""
+        return self.key.partition(".")[0]
+
+    @property
+    def for_hydra(self) -> bool:
+        """Whether it picks a config file or sets Hydra itself, rather than a value of the job."""
+        return self.key in GROUPS or self.key.startswith(("hydra.", "hydra/"))
+
+
+def parse(argument: str, multirun: bool = True) -> list[Setting]:
+    """The settings that one override stands for: several if it is a sweep."""
+    match = _OVERRIDE.fullmatch(argument)
+    if match is None or (match[3] is None and match[1] != "~"):
+        raise InputError(f"'{argument}' is not an override. Write key=value, as in mode.bits=3, or see --help.")
+    prefix, key, text = match.groups()
+    top, _, rest = key.partition(".")
+    require(
+        not (rest and top in _WITHOUT_KEYS), f"Unknown key '{key}': {top} has no keys of its own. Write {top}=NAME."
+    )
+    if key.startswith("hydra"):
+        return [Setting(key, text, argument)]
+    if prefix == "~":
+        require(key not in GROUPS, f"Every job needs a {key}, so it cannot be removed. Choose another.")
+        return [Setting(key, None, argument, delete=True)]
+    if key in GROUPS:
+        names = _grammar(key, text) if text.startswith(("choice(", "'", '"')) else _split(text, multirun=True)
+        return [_choice(key, str(name)) for name in names]
+    if text != "null" and not _is_quoted(text):
+        if key in _PATH_LIST:
+            whole = user_path(text).exists()
+            paths = [text] if whole else [item.strip().strip("'\"") for item in text.strip("[]").split(",")]
+            return [Setting(key, [literal(path) for path in paths], argument)]
+        if _NEVER_SWEPT.fullmatch(key) or _PATH.fullmatch(key):
+            values = _split(text, (multirun or key == "extra") and not _NEVER_SWEPT.fullmatch(key))
+            return [Setting(key, literal(value), f"{key}={value}") for value in values]
+    values = _grammar(key, text)
+    return [Setting(key, value, f"{key}={text if len(values) == 1 else _spell(value)}") for value in values]
+
+
+def parse_variant(overrides: Any, where: str) -> list[str]:
+    """A variant's overrides, given as a list or as one line."""
+    if isinstance(overrides, list) and all(isinstance(item, str) for item in overrides):
+        return overrides
+    require(isinstance(overrides, str | None), f"{where} must be a line or a list of overrides, such as mode.bits=3.")
+    try:
+        return shlex.split(overrides or "")
+    except ValueError as error:
+        raise InputError(f"{where}: {error}.") from None
+
+
+def last_wins(settings: Sequence[Setting]) -> list[Setting]:
+    latest = {setting.key: index for index, setting in enumerate(settings)}
+    return [setting for index, setting in enumerate(settings) if latest[setting.key] == index]
+
+
+def _choice(group: str, name: str) -> Setting:
+    known = options(group)
+    found = name if name in known else {option.lower(): option for option in known}.get(name.lower())
+    # A mode may also be any codec, by its name, its shorthand or its file.
+    if found is None and group != "mode":
+        folder = "experiments" if group == "experiment" else f"configs/{group}"
+        other = {
+            "model": " For a hub id or a folder, use model=hf model.name=NAME.",
+            "policy": " For a file of your own, use policy=file policy.path=FILE.",
+        }
+        raise InputError(
+            f"There is no {group} '{name}' in kvlab or in ./{folder}. {suggest(name, known)}{other.get(group, '')}"
+        )
+    return Setting(group, found or name, f"{'+' if group == 'experiment' else ''}{group}={found or name}")
+
+
+def _split(text: str, multirun: bool) -> list[str]:
+    """A comma sweeps, unless it is part of the name of something that exists."""
+    head, codec, tail = text.partition(".py:")
+    if not multirun:
+        return [text]
+    if not user_path(head + ".py" * bool(codec)).exists():
+        return text.split(",")
+    name, _, others = tail.partition(",")
+    return [head + codec + name, *(_split(others, multirun) if others else [])]
+
+
+def _is_quoted(text: str) -> bool:
+    return len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+
+
+def literal(text: str) -> str:
+    """`text`, escaped so that nothing in it is taken for an interpolation."""
+    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
+
+
+def _grammar(key: str, text: str) -> list[Any]:
+    try:
+        override = OverridesParser.create().parse_override(f"{key}={text}")
+        if not override.is_sweep_override():
+            return [override.value()]
+        texts = list(override.sweep_iterator(Transformer.str)) if override.is_discrete_sweep() else []
+    except (HydraException, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"Cannot read '{key}={text}': {cause}. Put the value in quotes if it is plain text.") from None
+    require(texts, f"{key}={text} is not a list of values to sweep over. Use a,b,c or range(...).")
+    return [value for item in texts for value in _grammar(key, str(item))]
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_spell, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_spell(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, str):
+        return value if re.fullmatch(r"[A-Za-z_][\w./-]*", value) else repr(value)
+    return "null" if value is None else str(value).lower()

@@ -1,0 +1,141 @@
+"""From a command line to its jobs: every named variant, at every point of the grid."""
+
+import itertools
+import logging
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from kvlab.config.catalogue import options
+from kvlab.config.compose import Composer
+from kvlab.config.jobs import ALWAYS, default_label, make_job
+from kvlab.config.overrides import Setting, last_wins, parse, parse_variant
+from kvlab.errors import explained, require
+from kvlab.files.disk import run_name
+from kvlab.files.yaml import read_yaml
+from kvlab.jobs.job import Job
+from kvlab.measure.context import Context, Shared
+from kvlab.options import convert
+
+log = logging.getLogger(__name__)
+
+Axes = list[list[Setting]]  # for each override, the settings that it sweeps over
+_OF_THE_SWEEP = ("out", "variants", "extra", "experiment")
+_OF_HYDRA = ("mode", "sweeper", "launcher", "job")
+_ANY_POLICY = ("sink", "page_size", "recent", "seal", "seed", "exact_k", "exact_v")
+
+
+def expand(composer: Composer, arguments: Sequence[str], multirun: bool, shared: Shared | None = None) -> list[Job]:
+    """The distinct jobs, each built once. They share one `out`."""
+    axes = [parse(argument, multirun) for argument in arguments]
+    given = [setting.value for axis in axes for setting in axis if setting.key == "extra"]
+    axes = [axis for axis in axes if axis[0].key != "extra"]
+    experiments = [axis for axis in axes if axis[0].key == "experiment"]
+    require(sum(map(len, experiments)) <= 1, "Run one experiment at a time. Several can share one out=.")
+    first = [axis[0] for axis in axes]
+    raw = composer.raw(last_wins(first))
+    params = composer.merged(last_wins(first)).hydra.sweeper.get("params") or {}
+    grid = [parse(f"{key}={value}") for key, value in params.items()]
+    variants = raw.get("variants") or {"": None}
+    if about_variants := [setting for axis in axes for setting in axis if setting.top == "variants"]:
+        require(
+            all(setting.key == "variants" and setting.value is None for setting in about_variants),
+            "The command line takes only variants=null. Name variants in a file, ./experiments/NAME.yaml.",
+        )
+        grid, variants, raw = [], {"": None}, {}  # one job of the experiment, as a result's `command` gives it
+    require(isinstance(variants, dict), "variants must map each name to its overrides, as in {coarse: mode.bits=2}.")
+
+    points: list[tuple[str, list[Setting], set[str]]] = []
+    for name, overrides in variants.items():
+        own = [parse(text) for text in parse_variant(overrides, f"variants.{name}")]
+        for setting, *_ in [*grid, *own]:
+            require(
+                setting.top not in _OF_THE_SWEEP,
+                f"'{setting.key}' has no effect in a variant or a grid, as it holds for the whole sweep. Move it out.",
+            )
+        points += _points(str(name), [*grid, *own], axes, _departures(own, axes))
+    listed = [] if None in given else convert(raw.get("extra") or [], tuple[str, ...], "extra")
+    for extra in [*(each for each in given if each is not None), *listed]:
+        others = [axis for axis in [*grid, *axes] if _suits_any_policy(axis[0].key)]
+        points += _points("", [], [*others, *_extra(extra)], set())
+
+    out: Path | None = None
+
+    def job_of(name: str, settings: list[Setting], varying: set[str]) -> Job:
+        nonlocal out
+        with explained(f"In the variant '{name}': " if name else ""):
+            composed = composer.compose(settings)
+            out = out or convert(composed.config.get("out"), Path | None, "out") or Path("outputs") / run_name()
+            swept = [
+                each.text.removeprefix("mode.").removeprefix("policy.") for each in settings if each.key in varying
+            ]
+            label = " ".join([name, *swept]) if name else default_label(composed, settings, varying)
+            command = _command(settings, bool(params or raw.get("variants")), label)
+            with explained(after=f" (In the job '{label}'.)" if len(points) > 1 and not name else ""):
+                return make_job(composer, composed, settings, label, out, command)
+
+    made = [job_of(*point) for point in points]
+    for index in _needless_calibration(made, shared or Shared()):
+        name, settings, varying = points[index]
+        made[index] = job_of(name, [each for each in settings if not each.key.startswith("calibration")], varying)
+    if experiments:
+        _check_experiment(options("experiment")[experiments[0][0].value], first, made)
+    jobs: dict[str, Job] = {}
+    for job in made:
+        kept = jobs.setdefault(job.metadata.settings_hash, job)
+        if kept.metadata.label != job.metadata.label:
+            log.warning("'%s' is the same job as '%s', so it gets no row.", job.metadata.label, kept.metadata.label)
+    return list(jobs.values())
+
+
+def _check_experiment(path: Path, typed: Sequence[Setting], jobs: Sequence[Job]) -> None:
+    """Refuse a section of an experiment's file that no job reads, unless the command line may be why."""
+    sections = read_yaml(path)
+    for key in sections.get("hydra") or ():
+        require(key in _OF_HYDRA, f"{path}: hydra.{key} has no effect in kvlab. Remove it; `out` names the folder.")
+    if not any(setting.top in ("policy", "runner", "trace", "variants") for setting in typed):
+        read = {"defaults", "hydra", *ALWAYS, *(key for job in jobs for key in job.metadata.config)}
+        for key in sections:
+            require(key in read, f"{path}: '{key}' has no effect on any of its jobs. Remove it.")
+
+
+def _suits_any_policy(key: str) -> bool:
+    """Whether an `extra` job takes this override. It has its own codecs, so of a policy it takes only the schedule."""
+    group, _, rest = key.partition(".")
+    return group not in ("mode", "policy") or (group == "policy" and rest.partition(".")[0] in _ANY_POLICY)
+
+
+def _needless_calibration(jobs: Sequence[Job], shared: Shared) -> list[int]:
+    """The jobs that fit no tables, if others do: `calibration.*` then has an effect, but on those others alone."""
+    idle = {
+        index: not Context(job.settings, shared).fits_tables
+        for index, job in enumerate(jobs)
+        if job.runner.name == "evaluate" and job.settings.was_given("calibration")
+    }
+    return [] if all(idle.values()) else [index for index in idle if idle[index]]
+
+
+def _departures(variant: Axes, axes: Axes) -> set[str]:
+    """The command line's keys that may make a variant's name untrue, and so belong in its label."""
+    own = {axis[0].key: axis for axis in variant}
+    changed = [axis[0] for axis in axes if axis != own.get(axis[0].key)]
+    return {setting.key for setting in changed if setting.key in own or setting.top in ("mode", "policy")}
+
+
+def _points(name: str, defaults: Axes, axes: Axes, shown: set[str]) -> list[tuple[str, list[Setting], set[str]]]:
+    by_key = {axis[0].key: axis for axis in [*defaults, *axes]}
+    varying = shown | {key for key, axis in by_key.items() if len(axis) > 1}
+    return [(name, list(point), varying) for point in itertools.product(*by_key.values())]
+
+
+def _extra(extra: str) -> Axes:
+    if extra.endswith((".yaml", ".yml")):
+        return [parse("policy=file"), parse(f"policy.path={extra}", multirun=False)]
+    if extra.lower() in map(str.lower, options("policy")):
+        return [parse(f"policy={extra}")]
+    return [parse("policy=uniform"), parse(f"mode={extra}")]
+
+
+def _command(settings: Sequence[Setting], in_sweep: bool, label: str) -> str:
+    texts = [setting.text for setting in settings if setting.key not in ("out", "force", "variants")]
+    return shlex.join(["python", "-m", "kvlab", *texts, *([f"label={label}", "variants=null"] if in_sweep else [])])

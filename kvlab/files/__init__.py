@@ -1,0 +1,1 @@
+"""Text, YAML and safetensors files, and atomic writes."""

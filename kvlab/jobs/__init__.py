@@ -1,0 +1,1 @@
+"""A job's hash, its execution, resuming, and launchers."""

@@ -1,0 +1,152 @@
+"""Running one job and writing its results, whether it succeeds or fails."""
+
+import logging
+import platform
+import shutil
+import tempfile
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from kvlab.codecs.specs import user_sources
+from kvlab.errors import InputError, JobError
+from kvlab.files.disk import atomic, hash_file, hash_json, is_disk_full
+from kvlab.files.text import read_json
+from kvlab.jobs.job import Job
+from kvlab.measure.context import Context, Shared, source_hash, versions
+from kvlab.measure.evaluation import possible_measures
+from kvlab.measure.outcome import Outcome
+from kvlab.measure.reference import measures_bf16
+from kvlab.models.backend import is_out_of_memory
+from kvlab.results.store import amend_summary, finished, locked, write_job
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    job: str
+    status: Literal["ok", "skipped", "failed", "refused"]  # refused: it failed on bad input
+    text: str = ""
+    warnings: tuple[str, ...] = ()  # those that another process logged
+
+
+def inspect(job: Job, shared: Shared) -> dict[str, Any]:
+    """Check the job's input, and give the record to keep. It needs no device, so a cluster's login node can do it.
+
+    `inputs` in the record is a hash of all that the results depend on, but for the device.
+    """
+    context = Context(job.settings, shared)
+    hashes = dict(job.runner.prepare(context))
+    job.gate.check_measures(possible_measures(context))
+    codecs = [hash_file(path) for path in user_sources((job.settings.policy, job.runner))]
+    facts = {"hashes": hashes | {"source": source_hash(), "codecs": codecs}, "versions": versions()}
+    inputs = hash_json([job.metadata.settings_hash, facts])
+    return {"config": job.metadata.config, **facts, "inputs": inputs, "python": platform.python_version()}
+
+
+def job_name(record: Mapping[str, Any], device: str) -> str:
+    return hash_json([record["inputs"], device])[:12]
+
+
+def execute(job: Job, record: Mapping[str, Any], shared: Shared) -> JobStatus:
+    """Run `job`, whose `record` is that of `inspect`, unless it has finished before. A failure is a `failed` row."""
+    settings, device = job.settings, job.settings.backend.describe()
+    record, name = {**record, "device": device}, job_name(record, device)
+    if job.may_skip and finished(settings.out, name):
+        return skip(job, name)
+    started = time.perf_counter()
+    try:
+        with tempfile.TemporaryDirectory(prefix="kvlab-") as scratch, settings.backend.configured(), torch.no_grad():
+            outcomes = job.runner.run(Context(settings, shared, Path(scratch)))
+            row = {**_row(job, device), "status": "ok", "seconds": time.perf_counter() - started}
+            _commit(settings.out, name, row, outcomes, record)
+    except Exception as error:
+        return fail(job, record, error, time.perf_counter() - started)
+    return JobStatus(name, "ok", _deliver(settings.out, name))
+
+
+def skip(job: Job, name: str) -> JobStatus:
+    out, metadata = job.settings.out, job.metadata
+    if metadata.named:
+        amend_summary(out, name, label=metadata.label, overrides=metadata.overrides, command=metadata.command)
+    return JobStatus(name, "skipped", _deliver(out, name))
+
+
+def fail(job: Job, record: Mapping[str, Any], error: Exception, seconds: float | None) -> JobStatus:
+    """Write a `failed` row. `record` is that of `inspect`, with the `device`."""
+    name, message = job_name(record, record["device"]), _explain(error, job)
+    row = {**_row(job, record["device"]), "status": "failed", "error": message, "seconds": seconds}
+    write_job(job.settings.out, name, row, {}, {**record, "traceback": "".join(traceback.format_exception(error))})
+    return JobStatus(name, "refused" if isinstance(error, InputError) else "failed", message)
+
+
+def _row(job: Job, device: str) -> dict[str, Any]:
+    settings, metadata = job.settings, job.metadata
+    return {
+        "label": metadata.label,
+        "overrides": metadata.overrides,
+        "command": metadata.command,
+        "settings": metadata.settings_hash,
+        "runner": job.runner.name,
+        "model": settings.trace.name if settings.trace else settings.model.label,
+        "policy": settings.policy.name if "policy" in job.runner.uses else "",
+        "backend": device,
+    }
+
+
+def _commit(out: Path, name: str, row: dict[str, Any], outcomes: Sequence[Outcome], record: dict[str, Any]) -> None:
+    # The job's own row is written last, since that is what marks it as finished.
+    for number, outcome in reversed(list(enumerate(outcomes))):
+        suffix = f"-{number}" if number else ""
+        summary = {**row, "settings": row["settings"] + suffix, **outcome.summary}
+        notes = {"text": outcome.text, "exports": list(outcome.exports)}
+        write_job(out, name + suffix, summary, outcome.tables, record | notes, outcome.exports)
+
+
+def _deliver(out: Path, name: str) -> str:
+    """Copy a finished job's exports to `out`, and give what it has to say."""
+    folder = out / "jobs" / name
+    with locked(out):
+        record = read_json(folder / "job.json")
+        for export in record.get("exports", ()):
+            _backup_if_modified(out / Path(export).name)
+            with atomic(out / Path(export).name) as draft:
+                shutil.copyfile(folder / Path(export).name, draft)
+    return str(record.get("text", ""))
+
+
+def _backup_if_modified(path: Path) -> None:
+    """Move a file out of an export's way, unless some job still holds a copy of it."""
+    if not path.is_file():
+        return
+    digest = hash_file(path)
+    copies = (copy for kept in ("jobs", "superseded") for copy in (path.parent / kept).glob(f"*/{path.name}"))
+    if digest not in map(hash_file, copies):
+        aside = path.rename(path.with_stem(f"{path.stem}-{digest[:8]}"))
+        log.warning("%s was not as any job here wrote it, so it is kept as %s.", path, aside.name)
+
+
+def _explain(error: Exception, job: Job) -> str:
+    if isinstance(error, InputError | JobError):
+        return str(error)
+    if is_disk_full(error):
+        return f"The disk is full ({error}). Free some space, or point out=, KVLAB_CACHE or TMPDIR elsewhere."
+    if not is_out_of_memory(error):
+        return f"{type(error).__name__}: {error}"
+    if job.settings.trace:
+        return "Out of memory. Use a trace of shorter windows, or a backend with more memory."
+    backend = job.settings.backend
+    remedies = {
+        "a shorter data.window": True,
+        "backend.batch_size=1": backend.batch_size > 1,
+        "yardstick=false": "yardstick" in job.runner.uses and measures_bf16(job.settings),
+        "backend.dtype=bfloat16": backend.torch_dtype.itemsize > 2,
+        "backend.device_map=auto": backend.device_map is None,
+    }
+    return f"Out of memory. Try {' or '.join(remedy for remedy, applies in remedies.items() if applies)}."

@@ -1,0 +1,174 @@
+"""Running a sweep's jobs: here one after another, or through a launcher."""
+
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from kvlab.errors import InputError, JobError, explained, require
+from kvlab.files.disk import remove
+from kvlab.jobs.execute import JobStatus, execute, fail, inspect, job_name, skip
+from kvlab.jobs.job import Job
+from kvlab.jobs.launchers import Launcher, Needs
+from kvlab.jobs.worker import Worker
+from kvlab.measure.context import Shared
+from kvlab.models.backend import Backend
+from kvlab.models.loading.placement import free_memory
+from kvlab.results.store import check_landing, finished, finished_by_inputs
+
+log = logging.getLogger(__name__)
+
+_PROCESS_BYTES = 10**9  # torch and transformers, before any model
+
+
+def launch(jobs: Sequence[Job], shared: Shared, launcher: Launcher | None) -> list[JobStatus]:
+    """Check every job, then run those that have not finished. Gives a status for each, in order."""
+    check_landing(jobs[0].settings.out)
+    records = []
+    for job in jobs:
+        with explained(after=f" (In the job '{job.metadata.label}'.)" * (len(jobs) > 1)):
+            records.append(inspect(job, shared))
+        if launcher is None or not launcher.remote:
+            job.settings.backend.resolve()
+    if launcher is not None:
+        return _Sweep(jobs, records, shared, launcher).run()
+    statuses = []
+    for number, (job, record) in enumerate(zip(jobs, records, strict=True), 1):
+        log.info("[%d/%d] %s", number, len(jobs), job.metadata.label)
+        statuses.append(execute(job, record, shared))
+        if statuses[-1].status == "skipped":
+            log.info("      finished before; force=true runs it again")
+    return statuses
+
+
+class _Sweep:
+    """Jobs go by their place in `jobs`."""
+
+    def __init__(self, jobs: Sequence[Job], records: list[dict[str, Any]], shared: Shared, launcher: Launcher) -> None:
+        self.jobs, self.records, self.shared, self.launcher = jobs, records, shared, launcher
+        self.statuses: dict[int, JobStatus] = {}
+        self.out, self.logs, self.keep_logs = jobs[0].settings.out, launcher.logs, False
+
+    def run(self) -> list[JobStatus]:
+        groups: dict[Needs, list[int]] = {}
+        landed = finished_by_inputs(self.out) if self.launcher.remote else {}
+        for number, job in enumerate(self.jobs):
+            needs, name = self._needs(job.settings.backend), self._landed_as(number, landed)
+            if name and job.may_skip:
+                self._note(number, skip(job, name))
+            else:
+                groups.setdefault(needs, []).append(number)
+        if self.launcher.remote and any(job.settings.backend.kind == "auto" for job in self.jobs):
+            log.info("backend=auto asks the cluster for no GPU. For one a job, use backend=cuda.")
+        if groups:
+            # An interrupt leaves the requests in place, since Slurm's jobs go on without this process.
+            try:
+                self._run_groups(groups)
+            except Exception:
+                self._tidy()
+                raise
+            self._tidy()
+        return [self.statuses[number] for number in range(len(self.jobs))]
+
+    def _run_groups(self, groups: dict[Needs, list[int]]) -> None:
+        widths = {needs: self._width(needs, numbers) for needs, numbers in groups.items()}
+        with self.launcher.session(max(width * (needs.threads or 1) for needs, width in widths.items())):
+            for needs, numbers in groups.items():
+                while waiting := [number for number in numbers if number not in self.statuses]:
+                    self._submit(waiting, needs, widths[needs])
+
+    def _needs(self, backend: Backend) -> Needs:
+        require(":" not in backend.device, "The launcher picks each job's GPU. Use backend.device=cuda.")
+        found = not self.launcher.remote and backend.resolve().type == "cuda"
+        return Needs(max(backend.gpus, int(found)), backend.threads)
+
+    def _landed_as(self, number: int, landed: dict[str, str]) -> str | None:
+        """The name under which a job has finished. A cluster's devices are unknown here, so any of them will do."""
+        record = self.records[number]
+        if self.launcher.remote:
+            return landed.get(record["inputs"])
+        name = job_name(record, self.jobs[number].settings.backend.describe())
+        return name if finished(self.out, name) else None
+
+    def _width(self, needs: Needs, numbers: Sequence[int]) -> int:
+        """How many of these jobs this machine has the cores and the memory to run at once."""
+        if self.launcher.remote or (needs.gpus and not self.launcher.queues):  # Submitit gives each the first GPUs
+            return 1
+        largest = 0
+        for job in (self.jobs[number] for number in numbers):
+            model, backend, window = job.settings.model, job.settings.backend, job.settings.data.window
+            if "model" in job.runner.uses and not (job.settings.trace or model.family or needs.gpus):
+                key = "footprint", model, backend.dtype, backend.batch_size, window
+                size = self.shared.once(key, partial(model.footprint, backend, window))
+                largest = max(largest, size.weights * 3 // 2 + size.working)  # the yardstick makes a bfloat16 copy
+        fitting = free_memory("cpu") // (largest + _PROCESS_BYTES)
+        return max(1, min(len(numbers), _cores() // (needs.threads or 1), fitting))
+
+    def _submit(self, numbers: Sequence[int], needs: Needs, width: int) -> None:
+        """One round of tasks. A task that dies fails the job it had in hand, and leaves its later ones waiting."""
+        launcher = self.launcher
+        width = min(width, len(numbers))
+        batches = [[each] for each in numbers] if launcher.queues else [numbers[i::width] for i in range(width)]
+        threads = None if launcher.remote else max(1, _cores() // width)
+        worker = Worker(self.logs, batches, Path.cwd(), launcher.environment, threads)
+        for number in numbers:
+            worker.post(number, self.jobs[number])
+        log.info("Launching %d of %d jobs on %s; logs in %s", len(numbers), len(self.jobs), launcher.name, self.logs)
+        try:
+            tasks = launcher.submit(worker, needs)
+        except InputError:
+            raise
+        except Exception as error:
+            raise JobError(f"hydra/launcher={launcher.name} could not start the jobs: {error}") from error
+        for batch, wait in zip(batches, tasks, strict=True):
+            try:
+                cause = wait()
+            except Exception as death:
+                cause = death
+            for number in batch:
+                status = worker.status(number)
+                self._note(number, status or self._record_crash(number, cause))
+                if status is None:
+                    break
+
+    def _record_crash(self, number: int, cause: BaseException | None) -> JobStatus:
+        """Write a `failed` row for a job that could not write its own."""
+        job, backend = self.jobs[number], self.jobs[number].settings.backend
+        if job.may_skip and (name := self._landed_as(number, finished_by_inputs(self.out))):
+            return replace(skip(job, name), status="ok")  # it finished, and only its status was lost
+        if isinstance(cause, InputError | JobError):
+            error: Exception = cause
+        else:
+            self.keep_logs = True
+            error = JobError(
+                f"The worker stopped during this job ({type(cause).__name__}): it may have crashed, been cancelled, or "
+                f"run out of memory or time. See its job.json and {self.out / 'logs'}. Run the command again to retry."
+            )
+            error.__cause__ = cause
+        device = backend.kind if self.launcher.remote else backend.describe()
+        return fail(job, {**self.records[number], "device": device}, error, None)
+
+    def _note(self, number: int, status: JobStatus) -> None:
+        self.statuses[number] = status
+        said = "finished before; force=true runs it again" if status.status == "skipped" else status.status
+        log.info("[%d/%d] %s: %s", len(self.statuses), len(self.jobs), self.jobs[number].metadata.label, said)
+        for warning in status.warnings:
+            log.warning("%s", warning)
+
+    def _tidy(self) -> None:
+        # The requests are resolved, so they may hold values from the environment.
+        for path in [*self.logs.glob("*.request"), *self.logs.glob("*.status")] if self.keep_logs else [self.logs]:
+            remove(path)
+        with suppress(OSError):  # it holds other logs
+            self.logs.parent.rmdir()
+
+
+def _cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1

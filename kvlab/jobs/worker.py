@@ -1,0 +1,85 @@
+"""What runs in a launcher's process, and the files through which it gets its jobs and answers."""
+
+import logging
+import os
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kvlab.errors import InputError, JobError
+from kvlab.files.disk import atomic
+from kvlab.jobs.execute import JobStatus, execute, inspect
+from kvlab.jobs.job import Job
+from kvlab.measure.context import Shared
+
+
+@dataclass(frozen=True)
+class Worker:
+    """Its nth task runs the jobs numbered in `batches[n]`, one after another.
+
+    Statuses go through files, so that those of a batch's first jobs outlive a process that dies in a later one.
+    """
+
+    folder: Path
+    batches: Sequence[Sequence[int]]
+    cwd: Path
+    environment: Callable[[int], Mapping[str, str]]  # the variables to set for a task
+    threads: int | None  # for jobs that do not set backend.threads
+
+    def __call__(self, task: int) -> Exception | None:
+        """Gives the error that stopped the task, if it is one to show as it is."""
+        if not (self.folder.is_dir() and self.cwd.is_dir()):
+            fix = "Run from a file system that all nodes share, and put out= there."
+            return InputError(f"The worker cannot see {self.folder} or {self.cwd}. {fix}")
+        os.chdir(self.cwd)
+        os.environ.update(self.environment(task))
+        torch.set_num_threads(self.threads or torch.get_num_threads())
+        try:
+            for number in self.batches[task]:
+                job = pickle.loads((self.folder / f"{number}.request").read_bytes())()
+                _write(self.folder / f"{number}.status", _run(job, _shared(self.folder)))
+        except (InputError, JobError) as error:
+            return error
+        return None
+
+    def checkpoint(self, task: int) -> Any:
+        """submitit calls this to queue a task again after Slurm has pre-empted it."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self, task)
+
+    def post(self, number: int, job: Job) -> None:
+        _write(self.folder / f"{number}.request", job.rebuild)
+
+    def status(self, number: int) -> JobStatus | None:
+        path = self.folder / f"{number}.status"
+        # Listed rather than opened, as NFS may remember that the file was missing.
+        return pickle.loads(path.read_bytes()) if path in self.folder.iterdir() else None
+
+
+@lru_cache(maxsize=1)
+def _shared(sweep: Path) -> Shared:
+    """Ray gives a process one task after another. Files may have changed by the next sweep, so that starts afresh."""
+    return Shared()
+
+
+def _run(job: Job, shared: Shared) -> JobStatus:
+    log, warnings = logging.getLogger("kvlab"), BufferingHandler(capacity=10_000)
+    warnings.setLevel(logging.WARNING)
+    log.addHandler(warnings)
+    try:
+        status = execute(job, inspect(job, shared), shared)
+    finally:
+        log.removeHandler(warnings)
+    return replace(status, warnings=tuple(record.getMessage() for record in warnings.buffer))
+
+
+def _write(path: Path, value: object) -> None:
+    with atomic(path) as draft:
+        draft.write_bytes(pickle.dumps(value))

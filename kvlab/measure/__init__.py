@@ -1,0 +1,1 @@
+"""The reference, calibration, and page, attention and next-token drift."""

@@ -1,0 +1,105 @@
+"""Other ways to the drift of a 4-bit cache: llama-perplexity, and stepping transformers' QuantizedCache."""
+
+import re
+import subprocess
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import islice, pairwise
+from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
+
+import psutil
+import torch
+
+from kvlab.data.tokenizer import decode
+from kvlab.errors import JobError
+from kvlab.measure.benchmarks.timing import MemoryWatch, Row, Task, measure, row
+from kvlab.measure.context import Context
+from kvlab.models.stock import quantized_cache_backends, step_quantized_cache
+from kvlab.results.report import speed
+
+_WARM_UP_STEPS = 8
+_CHUNK_LINE = re.compile(r"\s*\d+\s+\S+\s+±")  # llama-perplexity prints one as each window ends
+_LOG_LINES = 5
+
+
+def time_quantized_cache(context: Context, repeats: int) -> tuple[list[Row], list[str]]:
+    """The timings of the faster installed backend on the first window, and notes on those that are absent."""
+    window, notes = context.corpus.windows[0], []
+
+    def step(backend: str, count: int | None = None) -> None:
+        deque(islice(step_quantized_cache(context.model, window.ids, window.scored, backend), count), 0)
+
+    trials = {}
+    for backend in quantized_cache_backends():
+        trial = Task("peers", backend, "window", 1, partial(step, backend, _WARM_UP_STEPS))
+        try:
+            trials[backend] = measure([trial], 1, context.device)[0]["seconds"]
+        except Exception as error:  # it compiles code on first use, and takes only some models
+            notes.append(f"QuantizedCache with {backend} is absent, as it fails here: {_first_line(error)}")
+    if not trials:
+        return [], notes or ["QuantizedCache is absent: it needs optimum-quanto or hqq. Install kvlab[bench]."]
+    best = min(trials, key=trials.__getitem__)
+    name = f"{speed.STEPPING} ({best})"
+    task = Task("peers", name, "window", 1, partial(step, best), partial(step, best, _WARM_UP_STEPS))
+    return measure([task], repeats, context.device), notes
+
+
+def time_llama_perplexity(context: Context, program: str, gguf: Path, repeats: int) -> list[Row]:
+    """The time from the end of one window to the end of the next, so that loading and a first window are left out."""
+    window, text, base = context.settings.data.window, context.scratch / "text.txt", context.scratch / "base.kld"
+    # Its time does not depend on the text. The spare copies cover any difference in tokenizing.
+    text.write_text(decode(context.tokenizer, context.corpus.windows[0].ids.tolist()) * (repeats + 3), encoding="utf-8")
+    command = [program, "-m", str(gguf), "-f", str(text), "-c", str(window), "-b", str(window), "-fa", "on"]
+    command += ["--chunks", str(repeats + 1), "-t", str(torch.get_num_threads()), "--kl-divergence-base", str(base)]
+    command += ["-ngl", "0" if context.device.type == "cpu" else "999"]
+    with _running(command) as (_, lines):
+        deque(lines, 0)
+    with _running([*command, "-ctk", "q4_0", "-ctv", "q4_0", "--kl-divergence"]) as (process, lines):
+        stamps = ((time.perf_counter(), _cpu_seconds(process)) for line in lines if _CHUNK_LINE.match(line))
+        with MemoryWatch(process.pid) as watch:
+            ends = list(islice(stamps, 1))
+        ends += stamps
+    if len(ends) != repeats + 1:
+        raise JobError(
+            f"{program} reported {len(ends)} windows, not {repeats + 1}. Is it llama.cpp's llama-perplexity?"
+        )
+    return [
+        row("peers", speed.LLAMA_PERPLEXITY, "window", 1, repeat, end[0] - start[0], end[1] - start[1], watch.peak)
+        for repeat, (start, end) in enumerate(pairwise(ends))
+    ]
+
+
+@contextmanager
+def _running(command: list[str]) -> Iterator[tuple[psutil.Process, Iterator[str]]]:
+    """The process, and its lines as they come, all of which the block must read."""
+    last: deque[str] = deque(maxlen=_LOG_LINES)
+
+    def lines() -> Iterator[str]:
+        for line in child.stdout or ():
+            last.append(line.strip())
+            yield line
+
+    with subprocess.Popen(
+        command, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, encoding="utf-8", errors="replace"
+    ) as child:
+        try:
+            yield psutil.Process(child.pid), lines()
+        except BaseException:
+            child.kill()
+            raise
+    if child.returncode:
+        raise JobError(f"{command[0]} ended with code {child.returncode}. Check bench.gguf. It said: {' '.join(last)}")
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    with suppress(psutil.Error):  # not every system tells of a process that has just ended
+        return float(sum(process.cpu_times()[:2]))
+    return float("nan")
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"

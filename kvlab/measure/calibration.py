@@ -1,0 +1,54 @@
+"""Giving a plan its calibrated tables: the policy's own, cached ones, or newly fitted ones."""
+
+from collections.abc import Sequence
+
+from kvlab.cache.tables import LayerSample, calibrated_stages, fit_key, fit_tables, load_tables, save_tables
+from kvlab.codecs.specs import user_sources
+from kvlab.data.windows import Corpus
+from kvlab.files.disk import cache_root, hash_file
+from kvlab.measure.context import Context, corpus_hash, source_hash
+from kvlab.measure.progress import progress
+from kvlab.models.gradients import sample_gradients, sample_values
+from kvlab.models.model import Model
+from kvlab.policies.plan import Plan, make_plan
+from kvlab.policies.policy import Policy
+
+Samples = Sequence[dict[int, LayerSample]]
+"""For each calibration window, each layer's sample."""
+
+
+def ready_plan(context: Context, policy: Policy | None = None) -> Plan:
+    """The plan of `policy`, by default the job's, for the loaded model or the given trace, with its tables."""
+    plan = make_plan(policy or context.policy, context.layout)
+    if not calibrated_stages(plan):
+        return plan
+    if plan.policy.tables is not None:
+        return context.with_saved_tables(plan)
+    corpus, seed = context.calibration_corpus, context.settings.calibration.seed
+    sources = [source_hash(package) for package in ("codecs", "numerics", "policies", "cache")]
+    sources += [hash_file(path) for path in user_sources(plan.policy)]
+    path = cache_root() / "tables" / f"{context.run_key(fit_key(plan), corpus_hash(corpus), seed, sources)}.safetensors"
+    if not path.exists():
+        samples = calibration_samples(context, plan.has("needs_gradients"))
+        save_tables(fitted(plan, samples), path, context.model_hash, corpus.text_hash)
+    return load_tables(plan, path, context.model_hash)
+
+
+def calibration_samples(context: Context, gradients: bool) -> Samples:
+    """The job's calibration samples, which the next job of a sweep can use again."""
+    corpus, seed = context.calibration_corpus, context.settings.calibration.seed
+    key = context.run_key(corpus_hash(corpus), seed, gradients)
+    return context.shared.latest("samples", key, lambda: gather_samples(context.model, corpus, gradients, seed))
+
+
+def gather_samples(model: Model, corpus: Corpus, gradients: bool, seed: int) -> Samples:
+    return [
+        sample_gradients(model, window.ids, seed * len(corpus.windows) + number)
+        if gradients
+        else sample_values(model, window.ids)
+        for number, window in enumerate(progress(corpus.windows, "calibrating"))
+    ]
+
+
+def fitted(plan: Plan, samples: Samples) -> Plan:
+    return fit_tables(plan, lambda layer: [window[layer] for window in samples])

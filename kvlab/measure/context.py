@@ -1,0 +1,206 @@
+"""What a job works with, each made when it is first asked for and shared with the next job where it can be."""
+
+import gc
+from collections.abc import Callable
+from functools import cache, cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+import kvlab
+from kvlab.cache.tables import calibrated_stages, load_tables
+from kvlab.data.sources import load_calibration, load_corpus
+from kvlab.data.windows import Corpus
+from kvlab.errors import require
+from kvlab.files.disk import hash_file, hash_json
+from kvlab.layout import Layout
+from kvlab.measure.settings import Settings
+from kvlab.models.configs import context_length, layout_from_config
+from kvlab.models.model import Model
+from kvlab.policies.plan import Plan, make_plan
+from kvlab.policies.policy import Policy
+from kvlab.traces.given import ImportedTrace, open_trace
+from kvlab.traces.trace import Trace
+
+T = TypeVar("T")
+_LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "gguf", "constriction")
+_CALIBRATION_WINDOW = 1024
+
+
+class Shared:
+    """What the jobs of one sweep have in common in one process. It holds one model at a time."""
+
+    def __init__(self) -> None:
+        self._small: dict[Any, Any] = {}
+        self._large: dict[str, tuple[Any, Any]] = {}
+
+    def once(self, key: Any, make: Callable[[], T]) -> T:
+        if key not in self._small:
+            self._small[key] = make()
+        return self._small[key]
+
+    def latest(self, slot: str, key: Any, make: Callable[[], T]) -> T:
+        """As `once`, but a new key frees what the slot held before making its own."""
+        if slot in self._large and self._large[slot][0] != key:
+            del self._large[slot]
+            gc.collect()
+        if slot not in self._large:
+            self._large[slot] = key, make()
+        return self._large[slot][1]
+
+
+class Context:
+    """`scratch` is an empty folder that lasts until the job has landed; `prepare` does not get one."""
+
+    def __init__(self, settings: Settings, shared: Shared | None = None, scratch: Path | None = None) -> None:
+        self.settings, self.shared, self._scratch = settings, shared or Shared(), scratch
+
+    @cached_property
+    def device(self) -> torch.device:
+        """Not for `prepare`, which on a cluster runs on a machine that may lack the device."""
+        return self.settings.backend.resolve()
+
+    @property
+    def scratch(self) -> Path:
+        assert self._scratch is not None
+        return self._scratch
+
+    @property
+    def config(self) -> Any:
+        return self.shared.once(("config", self.settings.model), self.settings.model.config)
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.shared.once(("tokenizer", self.settings.model), self.settings.model.tokenizer)
+
+    @property
+    def model_hash(self) -> str:
+        return self.shared.once(("hash", self.settings.model), self.settings.model.content_hash)
+
+    def check_length(self, tokens: int, key: str) -> None:
+        limit = context_length(self.config)
+        require(
+            limit is None or tokens <= limit,
+            f"{key} asks for {tokens} tokens, past the context of {limit} of {self.settings.model.label}. Lower it.",
+        )
+
+    @property
+    def corpus(self) -> Corpus:
+        self.check_length(self.settings.data.window, "data.window")
+        return self.shared.once(
+            ("corpus", self.settings.model, self.settings.data), lambda: load_corpus(self.settings.data, self.tokenizer)
+        )
+
+    @property
+    def calibration_corpus(self) -> Corpus:
+        data, options = self.settings.data, self.settings.calibration
+        window = min(data.window, _CALIBRATION_WINDOW) if options.window is None else options.window
+        self.check_length(window, "calibration.window")
+        scored = self.corpus
+        return self.shared.once(
+            ("calibration", self.settings.model, data, options),
+            lambda: load_calibration(data, self.tokenizer, scored, options.path, window, options.windows),
+        )
+
+    @property
+    def given_trace(self) -> Trace | ImportedTrace:
+        path = self.settings.trace
+        assert path is not None
+        return self.shared.once(("trace", path), lambda: open_trace(path))
+
+    @property
+    def trace_hash(self) -> str:
+        return self.shared.once(("trace hash", self.settings.trace), self.given_trace.verify)
+
+    @cached_property
+    def model(self) -> Model:
+        """The loaded model. This is heavy work."""
+        source, backend, length = self.settings.model, self.settings.backend, self.settings.data.window
+        key = source, self.device, backend.dtype, str(backend.device_map)
+
+        def load() -> tuple[Any, dict[int, Model]]:
+            return source.load(backend, length).requires_grad_(False), {}
+
+        hf, by_length = self.shared.latest("model", key, load)
+        if length not in by_length:
+            by_length[length] = Model(hf, length)
+        return by_length[length]
+
+    @property
+    def planned_layout(self) -> Layout:
+        """The layout as far as it is known without loading weights."""
+        return self.given_trace.layout if self.settings.trace else layout_from_config(self.config)
+
+    @property
+    def layout(self) -> Layout:
+        return self.given_trace.layout if self.settings.trace else self.model.layout
+
+    @cached_property
+    def policy(self) -> Policy:
+        return self.settings.policy if self.settings.trace else self.settings.model.complete(self.settings.policy)
+
+    @property
+    def fits_tables(self) -> bool:
+        return self.policy.tables is None and bool(calibrated_stages(make_plan(self.policy, self.planned_layout)))
+
+    def check_policy(self, scored_hash: str | None = None) -> dict[str, Any]:
+        """For `prepare`: refuse a policy that cannot run, and give hashes of what its tables come from.
+
+        `scored_hash` is that of the text to be scored, where it is the job's data.
+        """
+        plan, fits = make_plan(self.policy, self.planned_layout), self.fits_tables
+        require(
+            fits or not self.settings.was_given("calibration"),
+            "calibration.* has no effect, as this policy fits no tables. Remove it.",
+        )
+        if plan.policy.tables is not None:
+            require(calibrated_stages(plan), "policy.tables has no effect, as no codec here is calibrated. Remove it.")
+            self.with_saved_tables(plan, scored_hash)
+            return {"tables": hash_file(plan.policy.tables)}
+        require(
+            not (fits and self.settings.trace),
+            "This policy needs calibrated tables, and a trace has no unscored text to fit them on. "
+            "Run it with model= and data= instead, or give it saved ones with policy.tables=FILE.",
+        )
+        return {"calibration_text": corpus_hash(self.calibration_corpus)} if fits else {}
+
+    def with_saved_tables(self, plan: Plan, scored_hash: str | None = None) -> Plan:
+        assert plan.policy.tables is not None
+        if self.settings.trace is None:
+            return load_tables(plan, plan.policy.tables, self.model_hash, scored_hash)
+        trace = self.given_trace
+        source = trace.manifest.source if isinstance(trace, Trace) else {}
+        return load_tables(plan, plan.policy.tables, source.get("model_hash"), source.get("text_hash"))
+
+    def input_hashes(self) -> dict[str, Any]:
+        """For `prepare`: hashes of the trace, or of the model and the text."""
+        if self.settings.trace:
+            return {"trace": self.trace_hash}
+        self.settings.data.check()
+        corpus = self.corpus
+        return {"text": corpus.text_hash, "tokens": corpus_hash(corpus), "model": self.model_hash}
+
+    def run_key(self, *more: Any) -> str:
+        """A hash of all that decides the unquantized model's numbers, and of `more`."""
+        sources = [source_hash(package) for package in ("models", "attention", "numerics")]
+        backend = self.settings.backend
+        return hash_json([self.model_hash, backend.dtype, backend.describe(), versions(), sources, *more])[:32]
+
+
+def corpus_hash(corpus: Corpus) -> str:
+    return hash_json([(window.ids.tolist(), window.scored.tolist()) for window in corpus.windows])
+
+
+@cache
+def versions() -> dict[str, str]:
+    return {"kvlab": kvlab.__version__, **{name: version(name) for name in _LIBRARIES}, "cuda": str(torch.version.cuda)}
+
+
+@cache
+def source_hash(package: str = "") -> str:
+    """A hash of kvlab's source, or of one package's."""
+    root = Path(kvlab.__file__).parent / package
+    assert root.is_dir(), f"kvlab has no package {package}"
+    return hash_json({path.relative_to(root).as_posix(): hash_file(path) for path in root.rglob("*.py")})

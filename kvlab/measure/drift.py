@@ -1,0 +1,82 @@
+"""Next-token drift under a plan, in one forward pass a window."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kvlab.attention.readers import OnePassReader
+from kvlab.cache.accounting import Ledger
+from kvlab.data.windows import Corpus, Window
+from kvlab.measure.logits import Head, token_drift
+from kvlab.measure.progress import progress
+from kvlab.models.backend import is_out_of_memory
+from kvlab.models.model import Model
+from kvlab.policies.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+def measure_drift(
+    model: Model,
+    plan: Plan,
+    corpus: Corpus,
+    reference: Callable[[int], Tensor],
+    batch_size: int = 1,
+    prompts: Sequence[int] | None = None,
+) -> tuple[pd.DataFrame, Ledger]:
+    """The token table and the bytes held. Each window's first `prompts` tokens never read the cache."""
+    ledger = Ledger(plan)
+    passes = _passes(model, ledger, corpus.windows, batch_size, prompts or [0] * len(corpus.windows))
+    return drift_table(corpus.windows, passes, reference, model.logits), ledger
+
+
+def drift_table(
+    windows: Sequence[Window],
+    passes: Iterable[Tensor],
+    reference: Callable[[int], Tensor],
+    head: Head,
+    reference_head: Head | None = None,
+) -> pd.DataFrame:
+    """A row for each scored token. `passes` and `reference` give each window's hidden states, `[tokens, width]`."""
+    frames = []
+    for number, (window, hidden) in enumerate(zip(progress(windows, "logits"), passes, strict=True)):
+        theirs, targets = reference(number)[window.scored].to(hidden.device), window.ids[window.scored + 1]
+        place = {"window": number, "position": window.scored.numpy(), "token_id": targets.numpy()}
+        frames.append(pd.DataFrame(place | token_drift(theirs, hidden[window.scored], targets, head, reference_head)))
+    return pd.concat(frames, ignore_index=True)
+
+
+def token_table(drift: pd.DataFrame, tokenizer: Any) -> pd.DataFrame:
+    """A `drift_table` with the columns of tokens.parquet."""
+    texts = {token: tokenizer.decode([token]) for token in drift["token_id"].unique().tolist()}
+    return drift.drop(columns=["top1", "top1_ref"]).assign(token_text=drift["token_id"].map(texts))
+
+
+def _passes(
+    model: Model, ledger: Ledger, windows: Sequence[Window], batch_size: int, prompts: Sequence[int]
+) -> Iterator[Tensor]:
+    """Windows of one length, with the same scored positions and prompt, share a pass."""
+    shapes = [
+        (len(window.ids), window.scored.tolist(), prompt) for window, prompt in zip(windows, prompts, strict=True)
+    ]
+    done = 0
+    while done < len(windows):
+        count = sum(takewhile(bool, (shape == shapes[done] for shape in shapes[done : done + batch_size])))
+        ids = torch.stack([window.ids for window in windows[done : done + count]])
+        try:
+            hidden = model.hidden(ids, OnePassReader(ledger.plan, prompts[done], ledger))
+        except (RuntimeError, MemoryError) as error:
+            if count == 1 or not is_out_of_memory(error):
+                raise
+            ledger.discard()
+            batch_size = count // 2
+            log.warning("Out of memory with %d windows at once; going on with %d.", count, batch_size)
+        else:
+            ledger.settle(windows[done].scored, count)
+            done += count
+            yield from hidden

@@ -1,0 +1,51 @@
+"""All that is measured of one plan: pages, attention and logits."""
+
+from collections.abc import Sequence
+
+from kvlab.cache.accounting import exact_bytes_at
+from kvlab.errors import require
+from kvlab.measure.context import Context
+from kvlab.measure.drift import measure_drift, token_table
+from kvlab.measure.layerwise import Layerwise
+from kvlab.measure.logits import summarize_tokens
+from kvlab.measure.outcome import Outcome, ledger_columns, protocol_columns
+from kvlab.measure.reference import bf16_kl, reference_trace, replays
+from kvlab.measure.settings import Measure
+from kvlab.policies.plan import Plan
+
+
+def evaluate(context: Context, plan: Plan, measures: Sequence[Measure], length: int | None = None) -> Outcome:
+    """Measure `plan` on the job's text or trace. With logits, `length` adds `context_bits`: the bits at that length."""
+    settings, pages, attention = context.settings, "pages" in measures, "attention" in measures
+    layerwise = Layerwise(plan, settings.sample, pages=pages, attention=attention)
+    for number, (scored, replay) in enumerate(replays(context, attention) if pages or attention else ()):
+        layerwise.measure(number, scored, replay)
+    ledger, summary, tables = layerwise.ledger, layerwise.summary(), layerwise.tables()
+    if "logits" in measures:
+        corpus, model = context.corpus, context.model
+        model.check_head()
+        prompts = [int(window.scored[0]) for window in corpus.windows] if settings.prefill == "exact" else None
+        with reference_trace(context, corpus, "hidden") as trace:
+            tokens, ledger = measure_drift(model, plan, corpus, trace.hidden, settings.backend.batch_size, prompts)
+            summary |= {**summarize_tokens(tokens, corpus.independent), "bf16_kl": bf16_kl(context, trace)}
+        if length is not None:
+            summary["context_bits"] = 16 * ledger.bytes_at(length) / exact_bytes_at(plan, length)
+        tables["tokens"] = token_table(tokens, context.tokenizer)
+    columns = ledger_columns(ledger, "scored query", "a longer window")
+    columns["remarks"] += layerwise.remarks()
+    return Outcome(columns | protocol_columns(context) | summary, tables)
+
+
+def possible_measures(context: Context) -> tuple[Measure, ...]:
+    """The job's measures, less the defaults that its trace cannot give."""
+    settings = context.settings
+    if settings.trace is None:
+        return settings.measures
+    possible = ("pages", "attention") if context.given_trace.has_queries else ("pages",)
+    missing = [measure for measure in settings.measures if measure not in possible]
+    require(
+        not (missing and settings.was_given("measures")) and len(missing) < len(settings.measures),
+        f"This trace cannot give {' or '.join(missing)}: attention needs its queries, and logits need the model. "
+        f"Use measures=[{','.join(possible)}], or model= and data= in place of trace=.",
+    )
+    return tuple(measure for measure in settings.measures if measure in possible)

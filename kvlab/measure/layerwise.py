@@ -1,0 +1,97 @@
+"""Page error and attention drift, measured on the reference's tensors a layer at a time."""
+
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kvlab.attention.readers import store_layer
+from kvlab.attention.scoring import Scoring
+from kvlab.cache.accounting import Ledger
+from kvlab.errors import JobError, require
+from kvlab.layout import Layer
+from kvlab.measure.attention import COLUMNS, attention_drift, sample_queries
+from kvlab.measure.pages import PageTable, page_totals, summarize_pages
+from kvlab.measure.reference import Replay
+from kvlab.measure.settings import Sampling
+from kvlab.policies.plan import Plan
+
+_MEASURABLE = 1e15  # past this, a sum of squares can overflow float32, and an error divided by it reads as zero
+
+
+class Layerwise:
+    """Gathers the page and attention tables over windows."""
+
+    def __init__(self, plan: Plan, sample: Sampling, *, pages: bool, attention: bool) -> None:
+        self.ledger = Ledger(plan)
+        self._plan, self._sample, self._with_pages, self._with_attention = plan, sample, pages, attention
+        self._pages: list[pd.DataFrame] = []
+        self._attention: list[pd.DataFrame] = []
+        self._totals = page_totals(pd.DataFrame())
+        self._clipped = pd.Series(dtype=float)  # values, by layer
+
+    def measure(self, window: int, scored: Tensor, replay: Replay) -> None:
+        """Measure one window, whose layers `replay` shows to a visitor."""
+        plan, pages = self._plan, PageTable(self._plan)
+        positions = sample_queries(scored, self._sample.queries, self._sample.seed + window)
+        drifts: dict[int, Tensor] = {}
+
+        def visit(layer: Layer, q: Tensor | None, k: Tensor, v: Tensor, scoring: Scoring) -> None:
+            own = layer.reads is None
+            home = layer.index if layer.reads is None else layer.reads
+            views, groups = store_layer(plan, home, k, v, self.ledger if own else None)
+            for group, stored in groups if own and self._with_pages else ():
+                pages.add(group, group.gather(k, v), stored)
+            if self._with_attention and q is not None:
+                drifts[layer.index] = attention_drift(plan, layer, (q, k, v), views, scoring, positions)
+
+        replay(visit)
+        self.ledger.settle(scored)
+        for index, largest in self.ledger.largest.items():
+            require(
+                not largest > _MEASURABLE,
+                f"Layer {index} holds a value of {largest:.1e}, too large to measure errors on. "
+                "Check the model's weights, or the tool that wrote the trace.",
+            )
+        frame = pages.frame(window)
+        if len(frame):
+            _require_finite(frame, "quant_error")
+            self._totals += page_totals(frame)
+            clipped = frame["clipped"] * frame["token_count"] * frame["channels"]
+            self._clipped = self._clipped.add(clipped.groupby(frame["layer_id"]).sum(), fill_value=0)
+            self._pages.append(
+                frame.sample(frac=self._sample.pages, random_state=self._sample.seed + window).sort_index()
+            )
+        if drifts:
+            rows = [(window, index, head) for index, drift in drifts.items() for head in range(len(drift))]
+            frame = pd.DataFrame(rows, columns=["window", "layer_id", "head_id"])
+            frame[list(COLUMNS)] = torch.cat([drift.cpu() for drift in drifts.values()]).double().numpy()
+            _require_finite(frame, "output_error")
+            self._attention.append(frame)
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        pieces = {"pages": self._pages, "attention": self._attention}
+        return {name: pd.concat(frames, ignore_index=True) for name, frames in pieces.items() if frames}
+
+    def remarks(self) -> list[str]:
+        """How much a fixed scale clipped, if anything, and where."""
+        clipped = self._clipped[self._clipped > 0]
+        if clipped.empty:
+            return []
+        share = summarize_pages(self._totals)["clipped"]
+        return [
+            f"{100 * share:.3g}% of the values under a fixed scale lay past its range and were clipped, "
+            f"most of all in layer {clipped.idxmax()}."
+        ]
+
+    def summary(self) -> dict[str, Any]:
+        means = pd.concat(self._attention)[list(COLUMNS)].mean().to_dict() if self._attention else {}
+        renamed = {"attention_error" if name == "output_error" else str(name): mean for name, mean in means.items()}
+        return summarize_pages(self._totals) | renamed
+
+
+def _require_finite(frame: pd.DataFrame, column: str) -> None:
+    bad = frame[~(frame[column].abs() < float("inf"))]
+    if len(bad):
+        raise JobError(f"{column} is not finite in layer {bad['layer_id'].iloc[0]}: the codec gave NaN or inf there.")

@@ -1,0 +1,84 @@
+"""Next-token drift between a reference and a policy."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kvlab.errors import JobError
+from kvlab.numerics.casts import working_dtype
+from kvlab.results.intervals import mean_interval
+
+Head = Callable[[Tensor], Tensor]
+CHUNK = 128  # tokens whose logits exist at once
+_CPU_LOGITS = 2**18  # compared at once: few enough to stay in the cache from one step to the next
+
+
+def token_drift(
+    reference: Tensor, hidden: Tensor, targets: Tensor, head: Head, reference_head: Head | None = None
+) -> dict[str, np.ndarray]:
+    """Each token's `nll_ref`, `nll`, `kl` and `top1_same`, from hidden states `[tokens, width]` that predict `targets`.
+
+    `top1_ref` and `top1` are the likeliest tokens. Logits exist for a chunk of tokens at a time.
+    """
+    figures = drift_figures(reference, hidden, targets, head, reference_head or head).cpu().double().numpy()
+    if not np.isfinite(figures).all():
+        whose = "unquantized model's" if not np.isfinite(figures[0]).all() else "policy's"
+        raise JobError(f"The {whose} logits are not finite. If backend.dtype is float16, try bfloat16 or float32.")
+    nll_ref, nll, kl, top1_ref, top1 = figures
+    return {"nll_ref": nll_ref, "nll": nll, "kl": kl, "top1_same": top1 == top1_ref, "top1_ref": top1_ref, "top1": top1}
+
+
+def drift_figures(reference: Tensor, hidden: Tensor, targets: Tensor, head: Head, reference_head: Head) -> Tensor:
+    """`nll_ref`, `nll`, `kl`, `top1_ref` and `top1`, `[5, tokens]`, still on the device of the logits."""
+    columns = []
+    for ours, theirs, target in zip(*(x.split(CHUNK) for x in (hidden, reference, targets)), strict=True):
+        logits = head(ours)
+        pieces = logits, reference_head(theirs).to(logits.device), target.to(logits.device, non_blocking=True)
+        rows = max(_CPU_LOGITS // logits.shape[1], 1) if logits.is_cpu else CHUNK
+        columns.append(torch.cat(list(map(_compare, *(x.split(rows) for x in pieces))), 1))
+        del logits, pieces
+    return torch.cat(columns, 1)
+
+
+def _compare(logits: Tensor, reference: Tensor, targets: Tensor) -> Tensor:
+    log_q, log_p = (x.log_softmax(-1, dtype=working_dtype(x.dtype)) for x in (logits, reference))
+    log_p = log_p.to(log_q)
+    nll_ref, nll = (-log.gather(1, targets[:, None])[:, 0] for log in (log_p, log_q))
+    likeliest = _argmax(log_p), _argmax(log_q)
+    kl = -log_q.sub_(log_p).mul_(log_p.exp_()).sum(-1)
+    return torch.stack([nll_ref, nll, kl.clamp_min(0), *likeliest])
+
+
+def _argmax(x: Tensor) -> Tensor:
+    # NumPy's is vectorised, and five times as fast.
+    return torch.from_numpy(x.detach().numpy().argmax(-1)) if x.is_cpu else x.argmax(-1)
+
+
+def summarize_tokens(tokens: pd.DataFrame, by_window: bool) -> dict[str, float | int | str]:
+    """The summary's columns for a token table, with 95% intervals."""
+
+    def interval(values: pd.Series) -> tuple[float, float]:
+        return mean_interval(values.to_numpy(float), tokens["window"].to_numpy(), by_window)
+
+    excess = tokens["nll"] - tokens["nll_ref"]
+    kl, drift, top1 = interval(tokens["kl"]), interval(excess), interval(tokens["top1_same"])
+    return {
+        "ppl_ref": math.exp(tokens["nll_ref"].mean()),
+        "ppl": math.exp(tokens["nll"].mean()),
+        "ppl_drift": math.expm1(excess.mean()),
+        "ppl_drift_low": math.expm1(drift[0]),
+        "ppl_drift_high": math.expm1(drift[1]),
+        "kl": float(tokens["kl"].mean()),
+        "kl_low": kl[0],
+        "kl_high": kl[1],
+        "kl_p99": float(tokens["kl"].quantile(0.99)),
+        "top1_agreement": float(tokens["top1_same"].mean()),
+        "top1_low": top1[0],
+        "top1_high": top1[1],
+        "scored_tokens": len(tokens),
+        "resample": "window" if by_window else "block",
+    }

@@ -1,0 +1,191 @@
+"""The page table: each page as it stands at its window's end."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from kvlab.cache.accounting import EXACT_BYTES
+from kvlab.codecs.base import Codec, Coded
+from kvlab.codecs.formats.grouped import PageMode
+from kvlab.codecs.wrappers.ladder import Ladder
+from kvlab.layout import Kind
+from kvlab.numerics.distortion import nmse, quant_error, token_p95_error
+from kvlab.pages.modes import describe
+from kvlab.policies.plan import HeadGroup, Plan, Stage
+from kvlab.policies.schedule import Schedule
+from kvlab.results.tables import EXACT_AGES
+
+_ERRORS = {"quant_error": quant_error, "token_p95_error": token_p95_error, "nmse": nmse}
+_NOTES = ("trial_quant_error", "trial_token_p95_error", "clipped")
+
+
+@dataclass(frozen=True)
+class _Block:
+    """`count` consecutive pages of `size` tokens, for each head of a group. Figures are `[heads, count]`."""
+
+    group: HeadGroup
+    kind: Kind
+    start: int
+    size: int
+    count: int
+    stage: Stage | None
+    figures: dict[str, Tensor]
+
+
+class PageTable:
+    """Gathers one window's pages on the device; `frame` then brings them over."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._blocks: list[_Block] = []
+
+    def add(self, group: HeadGroup, x: Tensor, stored: Sequence[Coded]) -> None:
+        """Measure `x`, `[1, heads, tokens, channels]`, against what `store` made of it."""
+        schedule, length = self._plan.schedule, x.shape[2]
+        kinds = [kind for kind in group.kinds if any(t.stages and kind in t.kind for t in self._plan.all_groups())]
+        edges = [length, *(schedule.boundary(length, stage.recent) for stage in group.stages), schedule.sink]
+        for kind in kinds:
+            if sinks := min(schedule.sink, length):
+                self._blocks.append(_Block(group, kind, 0, sinks, 1, None, {}))
+            for age in reversed(range(len(edges) - 1)):
+                for start, size, count in _cut(schedule, edges[age + 1], edges[age]):
+                    figures = _measure(schedule, group, kind, x, stored[age - 1], start, size, count) if age else {}
+                    self._blocks.append(
+                        _Block(group, kind, start, size, count, group.stages[age - 1] if age else None, figures)
+                    )
+
+    def frame(self, window: int) -> pd.DataFrame:
+        columns: dict[str, list[np.ndarray]] = defaultdict(list)
+        for block in self._blocks:
+            shape = len(block.group.heads), block.count
+            for name, values in {"window": window, **self._columns(block)}.items():
+                columns[name].append(np.broadcast_to(values, shape).ravel())
+        frame = pd.DataFrame({name: np.concatenate(pieces) for name, pieces in columns.items()})
+        return (
+            frame.sort_values(["layer_id", "kind", "kv_head_id", "token_start"], ignore_index=True)
+            if columns
+            else frame
+        )
+
+    def _columns(self, block: _Block) -> dict[str, Any]:
+        group, channels = block.group, block.group.layer.channels(block.kind)
+        place = {
+            "layer_id": group.layer.index,
+            "kv_head_id": np.array(group.heads)[:, None],
+            "kind": block.kind,
+            "token_start": block.start + block.size * np.arange(block.count),
+            "token_count": block.size,
+            "channels": channels,
+        }
+        if block.stage is None:
+            return place | self._exact_columns(block, channels)
+        figures = {name: figure.cpu().double().numpy() for name, figure in block.figures.items()}
+        ladder = _ladder_in(block.stage.codec)
+        codecs = [candidate.codec for candidate in ladder.candidates] if ladder else [block.stage.codec]
+        choice = figures["choice"].astype(int) if ladder else 0
+        reasons = np.vectorize(ladder.reason, otypes=[str])(figures["refusals"]) if ladder else np.array("")
+        bucket = "aged" if block.stage.age == len(self._plan.policy.ages(block.kind)) - 1 else f"age_{block.stage.age}"
+        headers = np.array([_header_bytes(codec, channels, bucket) for codec in codecs])[choice]
+        numbers = ("layer_id", "kv_head_id", "token_start", "token_count")
+        digits = sum(np.char.str_len(np.asarray(place[name]).astype(str)) - 1 for name in numbers)
+        return place | {
+            "requested_mode": block.stage.codec.mode,
+            "mode": np.array([codec.mode for codec in codecs])[choice],
+            "bits": np.array([codec.nominal_bits or np.nan for codec in codecs], dtype=float)[choice],
+            "age_bucket": bucket,
+            "fallback_reason": reasons,
+            "payload_bytes": _whole_bytes(figures["payload"], group, block.kind),
+            "metadata_bytes": _whole_bytes(figures["metadata"], group, block.kind),
+            "header_bytes": np.where(headers > 0, headers + digits + np.char.str_len(reasons), 0),
+            **{name: figures.get(name, np.nan) for name in (*_ERRORS, *_NOTES)},
+        }
+
+    def _exact_columns(self, block: _Block, channels: int) -> dict[str, Any]:
+        sink, waiting = block.start < self._plan.schedule.sink, bool(block.group.stages)
+        mode = self._plan.policy.recent_mode if waiting and not sink else "exact"
+        return {
+            "requested_mode": mode,
+            "mode": mode,
+            "bits": 8.0 * EXACT_BYTES,
+            "age_bucket": "sink" if sink else "recent" if waiting else "exact",
+            "fallback_reason": "" if mode == "exact" else "recent_window",
+            "payload_bytes": block.size * channels * EXACT_BYTES,
+            "metadata_bytes": 0,
+            "header_bytes": 0,
+            **dict.fromkeys(_ERRORS, 0.0),
+            **dict.fromkeys(_NOTES, np.nan),
+        }
+
+
+def page_totals(pages: pd.DataFrame) -> pd.Series:
+    """Sums over the stored rows that `summarize_pages` turns into means weighted by values."""
+    names = [*_ERRORS, "clipped"]
+    if pages.empty:
+        return pd.Series(0.0, index=[*names, "values", "clippable"])
+    stored = pages[~pages["age_bucket"].isin(EXACT_AGES)]
+    values = stored["token_count"] * stored["channels"]
+    counts = pd.Series({"values": values.sum(), "clippable": values[stored["clipped"].notna()].sum()})
+    return pd.concat([stored[names].mul(values, axis=0).sum(), counts])
+
+
+def summarize_pages(totals: pd.Series) -> dict[str, float]:
+    weights = dict.fromkeys(_ERRORS, totals["values"]) | {"clipped": totals["clippable"]}
+    return {name: float(totals[name] / weight) for name, weight in weights.items() if weight}
+
+
+def _cut(schedule: Schedule, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Tokens `start .. stop - 1` on the page grid, as runs of (first token, tokens a page, pages)."""
+    size = schedule.page_size
+    aligned = min(start + (schedule.sink - start) % size, max(stop, start))
+    whole, rest = divmod(max(stop - aligned, 0), size)
+    runs = (start, aligned - start, 1), (aligned, size, whole), (aligned + whole * size, rest, 1)
+    return (run for run in runs if run[1] and run[2])
+
+
+def _measure(
+    schedule: Schedule, group: HeadGroup, kind: Kind, x: Tensor, coded: Coded, start: int, size: int, count: int
+) -> dict[str, Tensor]:
+    offset, tokens = start - schedule.sink, size * count
+    y = group.only(kind, coded.values)[0, :, offset : offset + tokens].unflatten(1, (count, size))
+    original = group.only(kind, x)[0, :, start : start + tokens].unflatten(1, (count, size)).to(y.dtype)
+
+    def by_page(figure: Tensor) -> Tensor:
+        units = figure[0, :, offset // schedule.unit : (offset + tokens) // schedule.unit]
+        return units.unflatten(1, (count, -1)).float()
+
+    return {
+        **{name: error(original, y) for name, error in _ERRORS.items()},
+        **{name: by_page(note).mean(-1) for name, note in coded.notes.items()},
+        "payload": by_page(coded.payload_bytes).sum(-1),
+        "metadata": by_page(coded.metadata_bytes).sum(-1),
+    }
+
+
+def _whole_bytes(sizes: np.ndarray, group: HeadGroup, kind: Kind) -> np.ndarray:
+    """Shared bytes split over heads and kinds in whole numbers that keep their sum."""
+    whole = np.diff(np.rint(sizes.cumsum(0)), axis=0, prepend=0).astype(np.int64)
+    if group.kind != "KV":
+        return whole
+    keys = whole * group.layer.k_channels // group.channels
+    return keys if kind == "K" else whole - keys
+
+
+def _ladder_in(codec: Codec | None) -> Ladder | None:
+    return codec if codec is None or isinstance(codec, Ladder) else _ladder_in(getattr(codec, "inner", None))
+
+
+@cache
+def _page_header_bytes(codec: PageMode, channels: int, bucket: str) -> int:
+    place = {"layer_id": 0, "kv_head_id": 0, "token_start": 0, "token_count": 1}
+    return len(describe(codec, channels, kind="K", age_bucket=bucket, **place).to_json())
+
+
+def _header_bytes(codec: Codec, channels: int, bucket: str) -> int:
+    """The size of the JSON header of a page whose numbers have one digit. Only the six page modes have a header."""
+    return _page_header_bytes(codec, channels, bucket) if isinstance(codec, PageMode) else 0

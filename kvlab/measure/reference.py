@@ -1,0 +1,112 @@
+"""The unquantized model's side of a measurement: captured once, then read from the trace cache."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kvlab.attention.readers import read_exact
+from kvlab.attention.scoring import Scoring
+from kvlab.data.windows import Corpus
+from kvlab.errors import JobError
+from kvlab.files.disk import atomic, cache_root
+from kvlab.layout import Layer
+from kvlab.measure.context import Context, corpus_hash, versions
+from kvlab.measure.drift import drift_table
+from kvlab.measure.progress import progress
+from kvlab.measure.settings import Settings
+from kvlab.models.model import Model
+from kvlab.traces.trace import Content, Trace, TraceWriter, Visitor
+
+Replay = Callable[[Visitor], object]
+"""Shows a visitor each layer of one window."""
+
+
+def watch(model: Model, ids: Tensor, visit: Visitor) -> Tensor:
+    """Run one window, `[tokens]`, unquantized, showing `visit` each layer. Returns the final hidden states."""
+
+    def reader(layer: Layer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        # Laid out as when read from a trace, so that sums run in the same order and give the same bits.
+        visit(layer, q.contiguous(), k.contiguous(), v.contiguous(), scoring)
+        return read_exact(layer, q, k, v, scoring)
+
+    hidden = model.hidden(ids[None], reader)[0]
+    if not hidden.isfinite().all():
+        raise JobError(f"The unquantized model overflows in {hidden.dtype}. Use backend.dtype=bfloat16 or float32.")
+    return hidden
+
+
+def write_trace(context: Context, corpus: Corpus, folder: Path, content: Content) -> None:
+    writer = TraceWriter(folder, context.model.layout, content)
+    for window in progress(corpus.windows, "capturing"):
+        writer.end_window(window.ids, window.scored, watch(context.model, window.ids, writer.add_layer))
+    writer.finish({"model": context.settings.model.label, **trace_origin(context, corpus), "versions": versions()})
+
+
+def trace_origin(context: Context, corpus: Corpus) -> dict[str, str]:
+    """What a trace is a capture of."""
+    hashes = {"model_hash": context.model_hash, "text_hash": corpus.text_hash, "tokens_hash": corpus_hash(corpus)}
+    return hashes | {"dtype": context.settings.backend.dtype}
+
+
+def trace_bytes(context: Context, corpus: Corpus, content: Content) -> int:
+    """An estimate from the model's config."""
+    text, layout = context.config.get_text_config(decoder=True), context.planned_layout
+    width = text.hidden_size
+    if content != "hidden":
+        width += sum(layer.kv_heads * (layer.k_channels + layer.v_channels) for layer in layout.cached)
+    if content == "qkv":
+        width += text.num_attention_heads * sum(getattr(text, "qk_head_dim", x.k_channels) for x in layout.layers)
+    return int(
+        width * context.settings.backend.torch_dtype.itemsize * sum(len(window.ids) for window in corpus.windows)
+    )
+
+
+@contextmanager
+def reference_trace(context: Context, corpus: Corpus, content: Content) -> Iterator[Trace]:
+    """The cached trace. It holds only the hidden states if `content` is too big for the cache."""
+    with context.settings.cache.lease(
+        context.run_key(corpus_hash(corpus)),
+        content,
+        lambda each: trace_bytes(context, corpus, each),
+        lambda folder, each: write_trace(context, corpus, folder, each),
+    ) as trace:
+        yield trace
+
+
+def replays(context: Context, queries: bool) -> Iterator[tuple[Tensor, Replay]]:
+    """Each window's scored positions and its layers: from a trace, or from the model where none can be kept."""
+    if context.settings.trace:
+        given = context.given_trace
+        for number in progress(range(given.windows), "pages"):
+            yield given.scored(number), partial(given.replay, number, device=context.device, queries=queries)
+        return
+    with reference_trace(context, context.corpus, "qkv" if queries else "kv") as trace:
+        for number, window in enumerate(progress(context.corpus.windows, "pages")):
+            replay = partial(trace.replay, number, device=context.device, queries=queries)
+            too_big = trace.manifest.content == "hidden"
+            yield window.scored, partial(watch, context.model, window.ids) if too_big else replay
+
+
+def measures_bf16(settings: Settings) -> bool:
+    return settings.yardstick and settings.backend.dtype == "float32" and not settings.backend.device_map
+
+
+def bf16_kl(context: Context, trace: Trace) -> float | None:
+    """The KL, on the first window, of merely running the model in bfloat16. None unless it now runs in float32."""
+    settings, window = context.settings, context.corpus.windows[0]
+    if not measures_bf16(settings):
+        return None
+    path = cache_root() / "yardsticks" / f"{context.run_key(window.ids.tolist(), window.scored.tolist())}.json"
+    if not path.exists():
+        model = context.model
+        with model.in_bfloat16():
+            hidden = model.hidden(window.ids[None], read_exact).float()
+        drift = drift_table([window], hidden, trace.hidden, lambda x: model.logits(x).to(torch.bfloat16), model.logits)
+        with atomic(path) as draft:
+            draft.write_text(json.dumps(float(drift["kl"].mean())))
+    return float(json.loads(path.read_text()))

@@ -1,1 +1,0 @@
-"""Page, attention and next-token drift."""

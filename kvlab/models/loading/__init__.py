@@ -1,0 +1,1 @@
+"""From a model's files to its weights on a device."""

@@ -1,0 +1,215 @@
+"""Finding a model's files, and reading them: the config and tokenizer cheaply, the weights when asked."""
+
+import json
+import shutil
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from kvlab.errors import InputError, JobError, require
+from kvlab.files.disk import (
+    atomic,
+    cache_root,
+    draft_path,
+    hash_file,
+    hash_json,
+    is_disk_full,
+    remove,
+    remove_abandoned,
+    user_path,
+)
+from kvlab.files.text import read_json
+from kvlab.models.backend import Backend
+from kvlab.models.loading import dequantized, tiny
+from kvlab.models.loading.placement import Footprint, footprint, place_model
+from kvlab.policies.policy import Policy
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_MAKE_ROOM = "Free some space, or point HF_HOME elsewhere."
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A hub id, a folder or a GGUF file as `name`; or a tiny seeded model of a `family`."""
+
+    name: str | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    family: str | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require(self.name or self.family, "give model.name a hub id, a folder or a GGUF file.")
+        if self.family:
+            plain = not (self.name or self.revision or self.trust_remote_code)
+            require(plain, "a tiny model takes only family and seed. Use model=hf for a model of your own.")
+        else:
+            require(self.seed == 0, "only a tiny model has a seed.")
+
+    @classmethod
+    def of(cls, model: Any) -> "ModelSource | None":
+        """Where a loaded transformers model came from, if it says."""
+        if origin := getattr(model, "tiny_origin", None):
+            return cls(family=origin[0], seed=origin[1])
+        name = model.name_or_path
+        if not name:
+            return None
+        return cls(name, None if Path(name).exists() else getattr(model.config, "_commit_hash", None))
+
+    @property
+    def label(self) -> str:
+        return self.name or f"tiny {self.family}"
+
+    def complete(self, policy: Policy) -> Policy:
+        """`policy` with the settings that it takes from this model's files. A tiny model has none."""
+        return policy.for_checkpoint(str(self.files())) if self.name and policy.reads_checkpoint else policy
+
+    def files(self, weights: bool = True) -> Path:
+        """The model's folder or GGUF file, downloaded if need be."""
+        assert self.name is not None
+        local = user_path(self.name)
+        if local.exists():
+            require(self.revision is None, "model.revision has no effect on a local model. Remove it.")
+            return local
+        looks_local = self.name.startswith((".", "/", "~")) or self.name.count("/") > 1 or local.suffix == ".gguf"
+        require(not looks_local, f"There is no model at {local}. Check model.name.")
+        return _download(self.name, self.revision, weights)
+
+    def config(self) -> Any:
+        if self.family:
+            return tiny.tiny_config(self.family.lower())
+        path = self.files(weights=False)
+        with self._reading("config"):
+            if dequantized.is_quantized(path):
+                return dequantized.dequantized_config(path)
+            return AutoConfig.from_pretrained(path, trust_remote_code=self.trust_remote_code)
+
+    def tokenizer(self) -> Any:
+        if self.family:
+            return tiny.tiny_tokenizer()
+        path = self.files(weights=False)
+        with self._reading("tokenizer"):
+            if dequantized.is_quantized(path):
+                tokenizer = dequantized.dequantized_tokenizer(path)
+            else:
+                tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=self.trust_remote_code)
+        # Without its files, transformers makes a tokenizer of the special tokens alone.
+        require(len(tokenizer) > len(tokenizer.all_special_ids), f"{self.label} has no tokenizer. Save one beside it.")
+        return tokenizer
+
+    def content_hash(self) -> str:
+        """A hash of the weights and the config."""
+        if self.family:
+            return hash_json([self.family.lower(), self.seed, hash_file(Path(tiny.__file__)), transformers.__version__])
+        path = self.files()
+        files = [path] if path.is_file() else sorted(path.glob("*.safetensors"))
+        require(
+            files, f"{self.label} has no safetensors weights, and kvlab never unpickles. Convert it to safetensors."
+        )
+        code = sorted(path.glob("*.py")) if self.trust_remote_code and path.is_dir() else []
+        return hash_json([_remembered_hash(file) for file in [*files, *path.glob("config.json"), *code]])
+
+    def footprint(self, backend: Backend, tokens: int) -> Footprint:
+        with self._reading("config"):
+            return footprint(self.config(), backend, tokens, self.trust_remote_code)
+
+    def load(self, backend: Backend, tokens: int = 1024) -> Any:
+        """The transformers model, in evaluation mode on the backend's device or devices, for passes of `tokens`."""
+        device, dtype = backend.resolve(), backend.torch_dtype
+        if self.family:
+            require(backend.device_map is None, "backend.device_map has no effect on a tiny model. Remove it.")
+            return tiny.tiny_model(self.family.lower(), self.seed, dtype).to(device)
+        offload = draft_path(cache_root() / "offload" / "weights")
+        remove_abandoned(offload.parent)
+        model = self._load(dtype, place_model(self.footprint(backend, tokens), backend, self.label, offload))
+        weakref.finalize(model, remove, offload)
+        return model
+
+    def _load(self, dtype: torch.dtype, placement: dict[str, Any]) -> Any:
+        path = self.files()
+        with self._reading("weights"):
+            if dequantized.is_quantized(path):
+                return dequantized.load_dequantized(
+                    path, dtype, trust_remote_code=self.trust_remote_code, **placement
+                ).eval()
+            model, loaded = AutoModelForCausalLM.from_pretrained(
+                path,
+                dtype=dtype,
+                use_safetensors=True,
+                trust_remote_code=self.trust_remote_code,
+                output_loading_info=True,
+                **placement,
+            )
+        missing = sorted(loaded["missing_keys"])
+        require(
+            not missing, f"{self.label} lacks weights, such as {missing[:3]}, which would be random. Fetch it again."
+        )
+        return model.eval()
+
+    @contextmanager
+    def _reading(self, what: str) -> Iterator[None]:
+        bars = transformers.logging.is_progress_bar_enabled()
+        transformers.logging.disable_progress_bar()
+        try:
+            yield
+        except (InputError, torch.OutOfMemoryError):
+            raise
+        except (OSError, ValueError, KeyError, SafetensorError) as error:
+            if is_disk_full(error):
+                raise
+            remote = "trust_remote_code" in str(error)
+            fix = "If you trust its code, add model.trust_remote_code=true." if remote else "Check model.name."
+            raise InputError(f"Cannot read the {what} of {self.label}: {str(error).splitlines()[0]} {fix}") from error
+        finally:
+            if bars:
+                transformers.logging.enable_progress_bar()
+
+
+@cache
+def _download(name: str, revision: str | None, weights: bool) -> Path:
+    patterns = [*_SMALL_FILES, *(["model*.safetensors"] if weights else [])]
+    if weights:
+        _require_room(name, _download(name, revision, False))
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:
+        if is_disk_full(error):
+            raise JobError(f"The disk is full: could not download '{name}'. {_MAKE_ROOM}") from error
+        raise InputError(
+            f"The model '{name}' is not a folder here, is not cached, and could not be fetched from the hub "
+            f"({type(error).__name__}). Check the name and the network, log in for a gated model, or try model=tiny."
+        ) from error
+
+
+def _require_room(name: str, folder: Path) -> None:
+    """A model that comes in shards, as large ones do, states their total size in its index."""
+    index = folder / "model.safetensors.index.json"
+    if index.is_file():
+        total = read_json(index).get("metadata", {}).get("total_size", 0)
+        needed = total - sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
+        free = shutil.disk_usage(folder).free
+        require(
+            needed <= free,
+            f"Downloading '{name}' takes {needed / 1e9:.1f} GB, and the disk has {free / 1e9:.1f} GB. {_MAKE_ROOM}",
+        )
+
+
+def _remembered_hash(path: Path) -> str:
+    """A file's hash, kept for as long as the file is untouched, since weights take long to read."""
+    stat = path.stat()
+    stamp = hash_json([path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    note = cache_root() / "hashes" / f"{stamp}.json"
+    if not note.exists():
+        with atomic(note) as draft:
+            draft.write_text(json.dumps(hash_file(path)))
+    return str(json.loads(note.read_text()))

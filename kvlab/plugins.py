@@ -1,0 +1,56 @@
+"""Finding classes by name: kvlab's own in a package, and a user's in a module or a file."""
+
+import dataclasses
+import hashlib
+import importlib.util
+import pkgutil
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from kvlab.errors import InputError
+from kvlab.files.disk import user_path
+
+references: dict[type, str] = {}
+"""For each class that `user_class` has found, a reference that finds it from any folder."""
+
+
+@cache
+def named_classes(package: str, base: type, attribute: str = "name") -> dict[str, Any]:
+    """The subclasses of `base` anywhere under `package` that set `attribute` themselves, by its value."""
+    entries = pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
+    values = [value for entry in entries for value in vars(importlib.import_module(entry.name)).values()]
+    classes = [value for value in values if isinstance(value, type) and issubclass(value, base)]
+    return {vars(cls)[attribute]: cls for cls in classes if vars(cls).get(attribute)}
+
+
+def user_class(reference: str, base: type, where: str) -> Any:
+    """The dataclass that `module:Class` or `path/to/file.py:Class` names."""
+    home, _, name = reference.rpartition(":")
+    path = user_path(home if home.endswith(".py") else home.replace(".", "/") + ".py")
+    try:
+        module = _import_file(path) if home.endswith(".py") or path.is_file() else importlib.import_module(home)
+    except Exception as error:
+        raise InputError(f"'{where}': could not import '{home}': {type(error).__name__}: {error}") from error
+    cls = getattr(module, name, None)
+    if not (isinstance(cls, type) and issubclass(cls, base) and dataclasses.is_dataclass(cls)):
+        raise InputError(f"'{where}': '{home}' has no '{name}' that is a frozen dataclass and a kvlab.{base.__name__}.")
+    references[cls] = f"{path.resolve()}:{name}" if path.is_file() else reference
+    return cls
+
+
+def _import_file(path: Path) -> Any:
+    # Named by content and compiled afresh, so that an edit takes effect in a process that is still running.
+    source = path.read_bytes()
+    name = "kvlab_user_" + hashlib.sha256(bytes(path.resolve()) + source).hexdigest()[:16]
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path.resolve())
+        assert spec is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            exec(compile(source, path.resolve(), "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

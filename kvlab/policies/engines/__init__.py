@@ -1,0 +1,1 @@
+"""What engines do to their caches."""

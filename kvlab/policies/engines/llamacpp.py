@@ -1,0 +1,155 @@
+"""llama.cpp's quantized cache: its block formats, channel order, rotation and 8-bit query."""
+
+from dataclasses import dataclass
+from itertools import product
+from typing import Literal
+
+from kvlab.codecs.base import Codec
+from kvlab.codecs.specs import build_codec
+from kvlab.codecs.wrappers.engines import Interleave, QuantizedQuery
+from kvlab.codecs.wrappers.rotate import Rotate
+from kvlab.errors import InputError, require
+from kvlab.layout import KINDS, Kind, Layer, Layout
+from kvlab.policies.policy import Engine, Policy
+from kvlab.policies.rules import Rule
+
+CacheType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
+_QUANTIZED: tuple[CacheType, ...] = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+_BLOCK, _ROTATION_BLOCK = 32, 64
+# The types that scripts/compare_llamacpp.py has run in the engine: the rows of the table in docs/engines.md.
+_COMPARED: tuple[CacheType, ...] = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+_COMPARED_UNROTATED: tuple[CacheType, ...] = ("q8_0", "q4_0")
+
+# By transformers' model_type. llama.cpp turns neighbouring channels for these (LLAMA_ROPE_TYPE_NORM), while
+# transformers turns channel i with i + d/2, so the conversion to GGUF reorders them.
+_INTERLEAVED = "arcee granite granitemoe granitemoehybrid llama ministral ministral3 mistral mixtral olmo smollm3"
+# For these the two agree: both turn neighbours, both turn halves (LLAMA_ROPE_TYPE_NEOX), or there is no RoPE.
+_UNCHANGED = """
+    cohere cohere2 ernie4_5 ernie4_5_moe glm4 llama4_text
+    afmoe apertus bitnet dbrx dots1 exaone4 falcon falcon_h1 gemma gemma2 gemma3 gemma3_text gemma3n gemma3n_text gemma4
+    gemma4_text glm4_moe gpt_neox gpt_oss hunyuan_v1_dense hunyuan_v1_moe lfm2 lfm2_moe minimax_m2 nemotron olmo2 olmo3
+    olmoe phi phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next
+    seed_oss stablelm starcoder2
+    gpt2 gpt_bigcode jamba nemotron_h
+"""
+_ORDERS = dict.fromkeys(_INTERLEAVED.split(), "interleaved") | dict.fromkeys(_UNCHANGED.split(), "unchanged")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlamaCppPolicy(Policy):
+    """What `-ctk TYPE -ctv TYPE -fa on` does."""
+
+    type = "llamacpp"
+
+    name: str = "llamacpp"
+    seal: Literal["page", "token"] = "token"
+    type_k: CacheType = "q8_0"
+    type_v: CacheType = "q8_0"
+    rotate: bool = True
+    quantize_query: bool = True
+    channel_order: Literal["auto", "interleaved", "unchanged"] = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.rotate or self.type_k in _QUANTIZED or self.type_v in _QUANTIZED,
+            "rotate=false has no effect, as llama.cpp rotates only quantized types. Leave it out.",
+        )
+        require(
+            self.channel_order == "auto" or self.type_k in _QUANTIZED,
+            f"channel_order has no effect on {self.type_k} keys. Leave it out.",
+        )
+        require(self.quantize_query or self.type_k != "f32", "quantize_query=false has no effect with f32 keys.")
+
+    def rules_for(self, layout: Layout) -> tuple[Rule, ...]:
+        require(
+            not any(layer.latent for layer in layout.layers),
+            "policy=llamacpp does not model llama.cpp's cache for latent attention. For the block format alone, "
+            "use policy=uniform mode=q8_0.",
+        )
+        require(
+            self.rotate or any(self._can_rotate(kind, layer, layout) for kind in KINDS for layer in layout.cached),
+            f"rotate=false has no effect here: llama.cpp rotates only where {_ROTATION_BLOCK} divides head_dim.",
+        )
+        return tuple(
+            Rule(self._codec(kind, layer, layout), kind, (layer.index,)) for layer in layout.cached for kind in KINDS
+        )
+
+    def engine(self, layout: Layout) -> Engine | None:
+        if not (self.stores_at_once and self.quantize_query):
+            return None
+        if self.channel_order not in ("auto", _ORDERS.get(layout.model_type or "", self.channel_order)):
+            return None
+        flags = f"-ctk {self.type_k} -ctv {self.type_v} -fa on"
+        if not self.rotate:
+            flags += ", with LLAMA_ATTN_ROT_DISABLE=1 in the environment"
+        return Engine(
+            "llama.cpp", flags, f"Checked against {self._evidence(layout)}. Kernel arithmetic is not modelled."
+        )
+
+    def remarks(self, layout: Layout) -> tuple[str, ...]:
+        remarks = []
+        quantized = [(kind, layer) for kind in KINDS for layer in layout.cached if self._type(kind) in _QUANTIZED]
+        if self.rotate and not all(self._can_rotate(kind, layer, layout) for kind, layer in quantized):
+            remarks.append(f"llama.cpp rotates only where {_ROTATION_BLOCK} divides head_dim, so not all is rotated.")
+        if self.engine(layout) is None:
+            remarks.append("These settings depart from what llama.cpp runs on a CPU, so they do not predict it.")
+        return tuple(remarks)
+
+    def _type(self, kind: Kind) -> CacheType:
+        return self.type_k if kind == "K" else self.type_v
+
+    def _codec(self, kind: Kind, layer: Layer, layout: Layout) -> Codec:
+        name = self._type(kind)
+        require(
+            name not in _QUANTIZED or layer.channels(kind) % _BLOCK == 0,
+            f"llama.cpp refuses {name} for this model: its blocks of {_BLOCK} do not divide the {kind} head_dim of "
+            f"{layer.channels(kind)}. Use policy.type_{kind.lower()}=f16.",
+        )
+        codec = build_codec(name)
+        if kind == "K" and self.quantize_query and name != "f32":
+            # The query takes the keys' vec_dot_type. For q4_1 and q5_1 that is q8_1, which has q8_0's codes and scale
+            # and only adds their sum, for the kernel's use.
+            codec = QuantizedQuery(codec, build_codec("q8_0" if name in _QUANTIZED else name))
+        if self.rotate and self._can_rotate(kind, layer, layout):
+            codec = Rotate(codec, block=None if kind == "K" else _ROTATION_BLOCK)
+        if kind == "K" and name in _QUANTIZED and self._order(layout) == "interleaved":
+            codec = Interleave(codec)
+        return codec
+
+    def _can_rotate(self, kind: Kind, layer: Layer, layout: Layout) -> bool:
+        # Sliding and full layers have a cache each, and a cache has one matrix for all its layers.
+        widths = {other.channels(kind) for other in layout.cached if (other.window is None) == (layer.window is None)}
+        return self._type(kind) in _QUANTIZED and len(widths) == 1 and layer.channels(kind) % _ROTATION_BLOCK == 0
+
+    def _order(self, layout: Layout) -> str:
+        if self.channel_order != "auto":
+            return self.channel_order
+        if layout.model_type not in _ORDERS:
+            what = f"the architecture '{layout.model_type}'" if layout.model_type else "an imported trace"
+            raise InputError(
+                f"kvlab does not know llama.cpp's channel order for {what}. Set policy.channel_order=interleaved if "
+                "the conversion to GGUF reorders its keys, as for Llama and Mistral, or "
+                "policy.channel_order=unchanged, as for Qwen and Gemma."
+            )
+        return _ORDERS[layout.model_type]
+
+    def _evidence(self, layout: Layout) -> str:
+        compared = self.type_k == self.type_v and self.type_k in (_COMPARED if self.rotate else _COMPARED_UNROTATED)
+        if compared and layout.model_type == "llama":
+            return "the running engine (b9222 on a CPU, with SmolLM2-135M) and its library's bytes"
+        return "ggml's bytes and llama.cpp's source; these settings or this architecture were not run in the engine"
+
+
+def candidates(layout: Layout) -> list[Policy]:
+    """Each pair of cache types that llama.cpp can run for `layout`, with its default rotation."""
+    runnable: list[Policy] = []
+    types: tuple[CacheType, ...] = ("f16", *_QUANTIZED)
+    for type_k, type_v in product(types, repeat=2):
+        policy = LlamaCppPolicy(name=f"llamacpp {type_k}/{type_v}", type_k=type_k, type_v=type_v)
+        try:
+            policy.rules_for(layout)
+        except InputError:
+            continue
+        runnable.append(policy)
+    return runnable

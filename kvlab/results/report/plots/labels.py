@@ -1,0 +1,73 @@
+"""Placing labels beside points so that they cover neither each other nor the data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import NDArray
+
+from kvlab.results.report.plots.style import GREY, text_width
+
+Boxes = NDArray[np.float64]  # [boxes, 4]: left, bottom, right, top, in points
+_MARKER = 4.0
+_NEAR = 6.0
+_REACHES = (_NEAR, 13, 21, 31, 44, 60, 80, 110)
+_ANGLES = np.radians(np.arange(0, 360, 22.5))
+
+
+@dataclass(frozen=True)
+class Label:
+    text: str
+    x: float
+    y: float
+    size: float
+    colour: str
+
+
+def place(panel: Axes, labels: Sequence[Label], lines: Sequence[NDArray[np.float64]] = ()) -> None:
+    """Give each label, in order, the nearest free spot, with a leader line if that is not beside its point.
+
+    `lines` are paths to keep clear of where that is cheap, each `[corners, 2]` in data units. The panel's limits must
+    be final.
+    """
+    scale = 72 / panel.figure.dpi
+    points = panel.transData.transform([(label.x, label.y) for label in labels]) * scale
+    frame = np.asarray(panel.bbox.extents) * scale
+    taken = np.hstack([points - _MARKER, points + _MARKER])
+    paths = [panel.transData.transform(line) * scale for line in lines]
+    leaders = np.empty((0, 4))
+    inked = np.vstack([leaders, *(_boxes(path[:-1], path[1:]) for path in paths)])
+    reach, angle = (grid.ravel() for grid in np.meshgrid(_REACHES, _ANGLES))
+    way = np.stack([np.cos(angle), np.sin(angle)], axis=1)
+    for label, point in zip(labels, points, strict=True):
+        half = np.array([text_width(label.text, label.size) * 36 + 1.5, label.size / 2 + 0.5])
+        tips = point + way * reach[:, None]
+        centres = tips + np.clip(2.6 * way, -1, 1) * half
+        spots = np.hstack([centres - half, centres + half])
+        outside = 4 * half.prod() - _overlap(spots, frame[None])
+        cost = 20 * (_overlap(spots, taken) + outside) + 0.8 * _overlap(spots, inked) + reach + 2 * np.abs(way[:, 1])
+        # A label without a leader reads as belonging to the nearest point.
+        others = np.hstack([points - _NEAR - 1, points + _NEAR + 1])[(points != point).any(axis=1)]
+        cost += 0.5 * _overlap(spots, others) * (reach == _NEAR)
+        steps = np.linspace(point, tips, 12)[1:, :, None]
+        crossed = ((steps > taken[len(points) :, :2]) & (steps < taken[len(points) :, 2:])).all(axis=3).any(axis=0)
+        best = int(np.argmin(cost + 150 * crossed.sum(axis=1) + 8 * _overlap(spots, leaders)))
+        taken = np.vstack([taken, spots[best]])
+        start, tip, (x, y) = panel.transData.inverted().transform(np.array([point, tips[best], centres[best]]) / scale)
+        panel.text(x, y, label.text, size=label.size, color=label.colour, ha="center", va="center", zorder=5)
+        if reach[best] > _NEAR:
+            panel.plot(*zip(start, tip, strict=True), color=GREY, linewidth=0.5, zorder=1)
+            steps = np.linspace(point, tips[best], 8)
+            leaders = np.vstack([leaders, _boxes(steps[:-1], steps[1:])])
+
+
+def _boxes(starts: NDArray[np.float64], ends: NDArray[np.float64]) -> Boxes:
+    return np.hstack([np.minimum(starts, ends) - 1, np.maximum(starts, ends) + 1])
+
+
+def _overlap(spots: Boxes, boxes: Boxes) -> NDArray[np.float64]:
+    """The area that each of `spots` shares with `boxes`."""
+    across = np.minimum(spots[:, None, 2], boxes[:, 2]) - np.maximum(spots[:, None, 0], boxes[:, 0])
+    down = np.minimum(spots[:, None, 3], boxes[:, 3]) - np.maximum(spots[:, None, 1], boxes[:, 1])
+    return (across.clip(0) * down.clip(0)).sum(axis=1)

@@ -1,0 +1,211 @@
+"""The look that all plots share, and the pieces that they are made of.
+
+Margins are set in inches, since a layout engine would draw each figure twice. Users' text goes through `plain`.
+"""
+
+import io
+import math
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.rcsetup import cycler
+from matplotlib.textpath import text_to_path
+from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
+from numpy.typing import ArrayLike
+
+from kvlab.results.ranking import Ranking
+from kvlab.results.report.cells import shorten
+
+WIDTH = 10.0
+FONT = 9
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
+GREY = "#7d8590"
+# Errors below this are rounding noise, and must not stretch a log axis.
+NOISE = 1e-9
+_RC: dict[Any, Any] = {
+    "font.family": "DejaVu Sans",
+    "font.size": FONT,
+    "figure.dpi": 110,
+    "text.hinting": "no_hinting",
+    "axes.titlesize": FONT + 0.5,
+    "axes.titley": 1.0,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GREY,
+    "axes.axisbelow": True,
+    "axes.prop_cycle": cycler(color=COLOURS),
+    "grid.color": "#e6e8eb",
+    "legend.frameon": False,
+    "pdf.fonttype": 42,
+    "svg.hashsalt": "kvlab",
+}
+_UNDATED: dict[str, dict[str, Any]] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Draw with kvlab's settings in place of the user's, which come back afterwards. The backend is left alone."""
+    defaults: dict[Any, Any] = {key: value for key, value in matplotlib.rcParamsDefault.items() if key != "backend"}
+    with matplotlib.rc_context(defaults | _RC), warnings.catch_warnings():
+        # A letter that the font lacks shows as a box; its rank still names the job, and one warning a glyph is noise.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        yield
+
+
+def encode(figure: Figure, format: str) -> bytes:
+    buffer = io.BytesIO()
+    with styled():
+        figure.savefig(buffer, format=format, metadata=_UNDATED.get(format))
+    return buffer.getvalue()
+
+
+class Sheet(Figure):
+    """A figure that a notebook shows although pyplot never saw it."""
+
+    def _repr_png_(self) -> bytes:
+        return encode(self, "png")
+
+
+def plain(text: object) -> str:
+    """`text` as matplotlib will show it letter for letter, and not as mathematics."""
+    return "".join(letter if letter.isprintable() else " " for letter in str(text)).replace("$", r"\$")
+
+
+def text_width(text: str, size: float = FONT) -> float:
+    """In inches."""
+    return text_to_path.get_text_width_height_descent(text, FontProperties(size=size), False)[0] / 72
+
+
+def tags(ranking: Ranking, width: int = 40) -> dict[str, str]:
+    """Each job's name in a plot: its rank, as in the tables, and its label cut down to about `width` letters."""
+    names = list(ranking.jobs["name"])
+    if max(map(len, names)) > width:
+        names = [re.sub(r"(?<!\S)[a-z_.]+\.(?=\w+=)", "", name) for name in names]
+    if max(map(len, names)) > width:
+        shared = set.intersection(*(set(name.split()) for name in names))
+        names = [" ".join(word for word in name.split() if word not in shared) or name for name in names]
+    return {
+        job: plain(f"{rank}. {shorten(name, width)}")
+        for rank, (job, name) in enumerate(zip(ranking.jobs["job"], names, strict=True), 1)
+    }
+
+
+def label_room(labels: Sequence[str]) -> float:
+    """The margin, in inches, that `labels` need beside an axis."""
+    return 0.35 + max(text_width(label) for label in sorted(labels, key=len)[-4:])
+
+
+def sheet(
+    ranking: Ranking,
+    title: str,
+    rows: int = 1,
+    columns: int = 1,
+    *,
+    height: float = 3.0,
+    left: float = 0.85,
+    right: float = 0.3,
+    top: float = 0.9,
+    bottom: float = 0.6,
+    gaps: tuple[float, float] = (0.75, 0.75),
+) -> tuple[Figure, list[Axes]]:
+    """A titled figure and its panels, row by row. `height` of a panel, margins and `gaps` (across, down) in inches."""
+    total = top + rows * height + (rows - 1) * gaps[1] + bottom
+    width = (WIDTH - left - right - (columns - 1) * gaps[0]) / columns
+    figure = Sheet(figsize=(WIDTH, total))
+    figure.text(0.012, 1 - 0.1 / total, plain(title), size=FONT + 3, weight="bold", va="top")
+    figure.text(0.012, 1 - 0.35 / total, plain(shorten(ranking.title, 140)), color=GREY, va="top")
+    panels = [
+        figure.add_axes(
+            (
+                (left + column * (width + gaps[0])) / WIDTH,
+                (bottom + (rows - 1 - row) * (height + gaps[1])) / total,
+                width / WIDTH,
+                height / total,
+            )
+        )
+        for row in range(rows)
+        for column in range(columns)
+    ]
+    return figure, panels
+
+
+def legend_below(figure: Figure, handles: Sequence[Any], labels: Sequence[str], columns: int = 3) -> None:
+    """A legend in the bottom margin, which should be `legend_room` high."""
+    figure.legend(handles, labels, loc="lower center", ncols=columns, columnspacing=1.2, handlelength=1.4)
+
+
+def legend_room(entries: int, columns: int = 3) -> float:
+    return 0.7 + 0.19 * math.ceil(entries / columns)
+
+
+def log_range(values: ArrayLike, margin: float = 1.3) -> tuple[float, float]:
+    """Limits for a log scale that hold every one of `values` that it can show."""
+    values = np.asarray(values, dtype=float)
+    shown = values[np.isfinite(values) & (values > NOISE)]
+    return (float(shown.min()) / margin, float(shown.max()) * margin) if shown.size else (1e-3, 1.0)
+
+
+def log_ticks(axis: Axis, low: float, high: float, most: int = 7) -> None:
+    """At most `most` round ticks on a log axis, as plain numbers."""
+    decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    for steps in (np.arange(1, 10, 0.1), np.arange(1, 10, 0.5), (1, 1.5, 2, 3, 4, 5, 6, 8), (1, 2, 5), (1, 3), (1,)):
+        ticks = [tick for decade in decades for step in steps if low <= (tick := step * 10.0**decade) <= high]
+        if len(ticks) <= most:
+            break
+    axis.set_major_locator(FixedLocator(ticks[:: max(1, math.ceil(len(ticks) / most))]))
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+
+
+def log_axis(panel: Axes, which: str, limits: tuple[float, float], most: int = 7) -> None:
+    """Make the `x` or `y` axis logarithmic, with grid lines."""
+    panel.set(**{f"{which}scale": "log"})
+    panel.set(**{f"{which}lim": limits})
+    axis = panel.xaxis if which == "x" else panel.yaxis
+    log_ticks(axis, *limits, most)
+    axis.grid(True)
+
+
+def name_rows(panel: Axes, names: Sequence[str]) -> None:
+    """Write `names` left of the rows at y = 0, 1, ... They are not ticks, which cost ten times as much to draw."""
+    panel.set_yticks([])
+    for row, name in enumerate(names):
+        panel.text(-0.015, row, name, transform=panel.get_yaxis_transform(), ha="right", va="center_baseline")
+
+
+def heat_map(panel: Axes, grid: pd.DataFrame, norm: Normalize, colours: str = "viridis") -> ScalarMappable:
+    """Show `grid` with its first row on top, ticked by its index and columns. Missing cells are pale grey."""
+    values = grid.to_numpy(dtype=float, na_value=np.nan)
+    if isinstance(norm, LogNorm):
+        values = np.clip(values, norm.vmin, norm.vmax)
+    rows, columns = values.shape
+    panel.set_facecolor("#f0f1f3")
+    mesh = panel.pcolormesh(np.arange(columns + 1) - 0.5, np.arange(rows + 1) - 0.5, values, norm=norm, cmap=colours)
+    panel.set_ylim(rows - 0.5, -0.5)
+    for axis, names, most in ((panel.xaxis, grid.columns, 8), (panel.yaxis, grid.index, 6)):
+        at = range(0, len(names), math.ceil(len(names) / most))
+        axis.set_ticks(at, [plain(names[index]) for index in at])
+    panel.spines[:].set_visible(False)
+    return mesh
+
+
+def colour_bar(figure: Figure, mesh: ScalarMappable) -> None:
+    """A scale for `mesh` at the foot of `figure`, which needs a bottom margin of an inch."""
+    height = figure.get_figheight()
+    bar = figure.add_axes((0.35, 0.32 / height, 0.35, 0.1 / height))
+    figure.colorbar(mesh, cax=bar, orientation="horizontal")
+    if isinstance(mesh.norm, LogNorm):
+        log_ticks(bar.xaxis, *bar.get_xlim())

@@ -1,0 +1,133 @@
+"""Plots of the summary: the Pareto front, and how well cheap errors predict KL."""
+
+import math
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from kvlab.results.ranking import BITS, MEASURES, Ranking
+from kvlab.results.report.plots.labels import Label, place
+from kvlab.results.report.plots.style import COLOURS, FONT, GREY, NOISE, log_axis, log_range, sheet, tags
+
+_MOST_NAMES = 16
+_KEY_LINE = 0.152
+_INK = "#1f2328"
+_LOOKS = {
+    "on the front": {"color": COLOURS[0], "marker": "o", "markersize": 6},
+    "behind it": {"color": GREY, "marker": "o", "markersize": 4.5},
+    "declared bits": {"color": COLOURS[1], "marker": "D", "markersize": 5, "markerfacecolor": "white"},
+}
+
+
+def kl_vs_bits(ranking: Ranking) -> Figure | None:
+    return _frontier(ranking, "kl") if ranking.measure == "kl" else None
+
+
+def error_vs_bits(ranking: Ranking) -> Figure | None:
+    return _frontier(ranking, ranking.measure) if ranking.measure and ranking.measure != "kl" else None
+
+
+def _frontier(ranking: Ranking, measure: str) -> Figure | None:
+    jobs = ranking.jobs[np.isfinite(ranking.jobs[measure]) & (ranking.jobs[ranking.bits] > 0)]
+    if jobs.empty:
+        return None
+    crowded = len(jobs) > _MOST_NAMES
+    key = [tag for job, tag in tags(ranking, 46).items() if job in set(jobs["job"])] if crowded else []
+    figure, (panel,) = sheet(
+        ranking,
+        f"{MEASURES[measure][0].upper()}{MEASURES[measure][1:]} against bits",
+        height=6.0 if crowded else 4.2,
+        bottom=0.6 + (0.15 + _KEY_LINE * math.ceil(len(key) / 3) if crowded else 0),
+    )
+    yardstick = ranking.yardstick if measure == "kl" else None
+    ends = jobs[["kl_low", "kl_high"]].to_numpy() if measure == "kl" else np.full((len(jobs), 2), np.nan)
+    bottom, top = log_range([*jobs[measure], *ends[:, 1], yardstick or math.nan], margin=1.6)
+    # A log axis has no zero, so lossless jobs sit on a line of their own below the rest.
+    lossless = (jobs[measure] <= NOISE).to_numpy()
+    floor = bottom / (top / bottom) ** 0.04
+    x, y = jobs[ranking.bits].to_numpy(), np.where(lossless, floor, jobs[measure])
+    fewest, most = log_range(x, margin=1.15)
+    # Nothing lies left of the front, so that is where its names have room.
+    log_axis(panel, "x", (fewest / (most / fewest) ** 0.2, most), most=12)
+    log_axis(panel, "y", (bottom, top), most=10)
+    if lossless.any():
+        ticks = [] if lossless.all() and not yardstick else list(panel.get_yticks())
+        panel.set_yticks([floor, *ticks], ["0", *(f"{tick:g}" for tick in ticks)])
+        panel.set_ylim(floor * floor / bottom, top)
+    panel.set(xlabel=BITS[ranking.bits], ylabel="mean KL (nats)" if measure == "kl" else MEASURES[measure])
+
+    front = jobs["pareto"].to_numpy()
+    kinds = np.select([front, jobs["declared"].to_numpy()], ["on the front", "declared bits"], "behind it")
+    bars = np.isfinite(ends).all(axis=1) & ~lossless
+    ends = ends.clip(bottom, top)
+    colours = [str(_LOOKS[kind]["color"]) for kind in kinds[bars]]
+    panel.vlines(x[bars], ends[bars, 0], ends[bars, 1], colors=colours, linewidth=1)
+    corners = np.stack([x[front], y[front]], axis=1)[np.argsort(x[front])]
+    stairs = np.stack([corners[:, 0].repeat(2)[1:], corners[:, 1].repeat(2)[:-1]], axis=1)
+    panel.plot(*stairs.T, color=COLOURS[0], linewidth=1, alpha=0.45)
+    lines = [stairs, *(np.array([[at, low], [at, high]]) for at, (low, high) in zip(x[bars], ends[bars], strict=True))]
+    handles: list[Line2D] = []
+    for kind, look in _LOOKS.items():
+        if (kinds == kind).any():
+            (dots,) = panel.plot(x[kinds == kind], y[kinds == kind], linestyle="none", label=kind, zorder=4)
+            dots.set(**look)
+            handles.append(dots)
+    if yardstick:
+        handles.append(panel.axhline(yardstick, color=COLOURS[2], linestyle="--", linewidth=1, label="running in bf16"))
+        lines.append(np.array([[at, yardstick] for at in panel.get_xlim()]))
+    if bars.any():
+        handles.append(Line2D([], [], color=GREY, marker="|", markersize=10, linestyle="none", label="95% interval"))
+    panel.legend(handles=handles, loc="lower right", bbox_to_anchor=(1, 1), ncols=5, borderaxespad=0, handletextpad=0.4)
+
+    named = {row["job"] for row in ranking.featured(set(jobs["job"][front] if crowded else jobs["job"]), _MOST_NAMES)}
+    names = tags(ranking, 30 if crowded else 40 if len(jobs) > _MOST_NAMES // 2 else 72)
+    labels = [
+        Label(names[job] if job in named else str(rank), across, up, FONT - crowded, _INK if best else "#57606a")
+        for job, rank, across, up, best in zip(jobs["job"], jobs["rank"], x, y, front, strict=True)
+    ]
+    # Numbers go first: they must sit right beside their points, while a name can afford a leader.
+    place(panel, sorted(labels, key=lambda label: (not label.text.isdigit(), label.colour != _INK, -label.y)), lines)
+    _key(figure, key)
+    return figure
+
+
+def _key(figure: Figure, names: list[str]) -> None:
+    """`names` in three columns along the bottom."""
+    rows, height = math.ceil(len(names) / 3), figure.get_figheight()
+    for index, name in enumerate(names):
+        column, row = divmod(index, rows)
+        figure.text(0.012 + column / 3.02, (0.1 + (rows - 1 - row) * _KEY_LINE) / height, name, size=FONT - 1.5)
+
+
+def predictors(ranking: Ranking) -> Figure | None:
+    jobs = ranking.jobs[np.isfinite(ranking.jobs["kl"]) & (ranking.jobs["kl"] > NOISE)]
+    usable = {name: jobs[np.isfinite(jobs[name]) & (jobs[name] > NOISE)] for name in ("quant_error", "attention_error")}
+    usable = {name: rows for name, rows in usable.items() if len(rows) >= 3}
+    if not usable:
+        return None
+    figure, panels = sheet(ranking, "How well page and attention error predict KL", 1, len(usable), height=3.6)
+    for panel, (name, rows) in zip(panels, usable.items(), strict=True):
+        _scatter(panel, rows, name)
+    panels[0].set_ylabel("mean KL (nats)")
+    return figure
+
+
+def _scatter(panel: Axes, jobs: pd.DataFrame, error: str) -> None:
+    x, y = jobs[error].to_numpy(), jobs["kl"].to_numpy()
+    log_axis(panel, "x", log_range(x))
+    log_axis(panel, "y", log_range(y, margin=1.6))
+    panel.plot(x, y, "o", color=COLOURS[0], markersize=4)
+    right, pairs = ordered_pairs(x, y)
+    panel.set(xlabel=MEASURES[error], title=f"{MEASURES[error]} orders {right} of {pairs} pairs as KL does")
+    if len(jobs) <= 2 * _MOST_NAMES:
+        spots = zip(jobs["rank"], x, y, strict=True)
+        place(panel, [Label(str(rank), across, up, FONT - 1, _INK) for rank, across, up in spots])
+
+
+def ordered_pairs(error: np.ndarray, kl: np.ndarray) -> tuple[int, int]:
+    """Of the pairs of jobs that differ in `kl`, how many `error` puts in the same order, and how many there are."""
+    lower = kl[:, None] < kl
+    return int((lower & (error[:, None] < error)).sum()), int(lower.sum())

@@ -1,0 +1,110 @@
+"""What the table `bench` says: rates, times per window, and their ratios."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from kvlab.results.report.layout import table_text
+
+STOCK_FORWARD, OWN_FORWARD = "plain forward pass", "forward pass on kvlab's kernels"
+CAPTURE, EVALUATE = "capture", "evaluate"
+Q4_0_PASS, LLAMACPP_PASS, PAGED_PASS = (f"perplexity pass, {name}" for name in ("q4_0", "llama.cpp's q4_0", "paged M0"))
+LLAMA_PERPLEXITY, STEPPING = "llama-perplexity", "stepping QuantizedCache"
+GGUF_TYPES = ("q4_0", "q8_0")
+GGUF_NAME, KVLAB_GGML_NAME = "gguf {}, rows of ", "kvlab.ggml {}"
+_FIRST_JOB = f"{CAPTURE} and {EVALUATE}"
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """The time of `of` over that of `to`. Each is the fastest of the names that start so."""
+
+    of: str
+    to: str
+    at_most: float | None = None
+    at_least: float | None = None
+
+
+RATIOS = (
+    Ratio(Q4_0_PASS, STOCK_FORWARD, at_most=1.3),
+    Ratio(PAGED_PASS, STOCK_FORWARD, at_most=1.5),
+    Ratio(EVALUATE, STOCK_FORWARD, at_most=2.2),
+    Ratio(_FIRST_JOB, STOCK_FORWARD),
+    Ratio(Q4_0_PASS, OWN_FORWARD),
+    Ratio(PAGED_PASS, OWN_FORWARD),
+    Ratio(EVALUATE, OWN_FORWARD),
+    Ratio(LLAMA_PERPLEXITY, LLAMACPP_PASS, at_least=2),
+    Ratio(STEPPING, PAGED_PASS, at_least=10),
+    *(Ratio(GGUF_NAME.format(name), name, at_least=2) for name in GGUF_TYPES),
+    *(Ratio(GGUF_NAME.format(name), KVLAB_GGML_NAME.format(name)) for name in GGUF_TYPES),
+    *(Ratio(f"m0(bits={bits})", "q4_0", at_most=2) for bits in (2, 3, 4)),
+)
+
+
+def costs(bench: pd.DataFrame, clock: str = "seconds") -> pd.DataFrame:
+    """By name, the `median`, `min` and `max` over rounds of the time for one value or window, all steps together."""
+    each = bench.assign(cost=bench[clock] / bench["work"])
+    first = each[each["name"].isin([CAPTURE, EVALUATE])].assign(name=_FIRST_JOB)
+    rounds = pd.concat([each, first]).groupby(["name", "repeat"], sort=False)["cost"].sum()
+    return rounds.groupby("name", sort=False).agg(["median", "min", "max"])
+
+
+def ratio_table(bench: pd.DataFrame, clock: str = "seconds") -> pd.DataFrame:
+    """Each ratio of medians, between the ratios of the extremes. It is NaN where only one of its sides was timed."""
+    cost, rows = costs(bench, clock), []
+    for ratio in RATIOS:
+        of, to = (_fastest(cost, name) for name in (ratio.of, ratio.to))
+        if of is None and to is None:
+            continue
+        figures = [np.nan] * 3
+        if of is not None and to is not None:
+            figures = list(cost.loc[of].to_numpy() / cost.loc[to].to_numpy()[[0, 2, 1]])
+        sides = {"of": of or ratio.of.removesuffix(", rows of "), "to": to or ratio.to}
+        limits = {"at_most": ratio.at_most, "at_least": ratio.at_least}
+        rows.append(sides | dict(zip(("ratio", "low", "high"), figures, strict=True)) | limits)
+    table = pd.DataFrame(rows, columns=["of", "to", "ratio", "low", "high", "at_most", "at_least"])
+    return table.astype(dict.fromkeys(table.columns[2:], float))
+
+
+def shown(bench: pd.DataFrame) -> pd.DataFrame:
+    """`bench` without the gguf package's slower row widths."""
+    best = [_fastest(costs(bench), GGUF_NAME.format(name)) for name in GGUF_TYPES]
+    return bench[~bench["name"].str.startswith("gguf ") | bench["name"].isin(best)]
+
+
+def speed_text(bench: pd.DataFrame, ratios: pd.DataFrame) -> str:
+    """Markdown tables, which read as well in a terminal."""
+    bench, blocks = shown(bench), []
+    if len(codecs := bench[bench["part"] == "codecs"]):
+        rates = (codecs["work"] / codecs["seconds"] / 1e6).groupby([codecs["name"], codecs["step"]])
+        rows = [
+            [name, *(_spread(*rates.get_group((name, step)).quantile([0.5, 0, 1])) for step in ("encode", "decode"))]
+            for name in codecs["name"].unique()
+        ]
+        blocks.append(table_text([["codec", "encode, million values a second", "decode"], *rows], markdown=True))
+    if len(windows := bench[bench["part"] != "codecs"]):
+        cost, peaks = costs(windows), windows.groupby("name", sort=False)["peak_bytes"].max()
+        rows = [[name, _spread(*cost.loc[str(name)]), f"{peak / 1e9:.2f}"] for name, peak in peaks.items()]
+        blocks.append(table_text([["stage", "seconds a window", "peak GB"], *rows], markdown=True))
+    if len(ratios):
+        headings = ["time of", "over time of", "ratio", "target on SmolLM2-135M"]
+        blocks.append(table_text([headings, *map(_ratio_cells, ratios.to_numpy())], markdown=True))
+    return "\n\n".join(blocks)
+
+
+def _fastest(cost: pd.DataFrame, start: str) -> str | None:
+    names = [start] if start in cost.index else [name for name in cost.index if name.startswith(start)]
+    return str(cost.loc[names, "median"].idxmin()) if names else None
+
+
+def _ratio_cells(row: np.ndarray) -> list[str]:
+    of, to, ratio, low, high, at_most, at_least = row
+    target = f"at most {at_most:g}" if at_most > 0 else f"at least {at_least:g}" if at_least > 0 else ""
+    missed = ratio > at_most or ratio < at_least
+    return [of, to, "absent" if np.isnan(ratio) else _spread(ratio, low, high), target + (": missed" if missed else "")]
+
+
+def _spread(middle: float, low: float, high: float) -> str:
+    places = max(0, 2 - int(np.floor(np.log10(middle))))
+    return f"{middle:.{places}f} ({low:.{places}f} to {high:.{places}f})"

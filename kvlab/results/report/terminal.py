@@ -1,0 +1,88 @@
+"""The results as plain text, for the end of a run."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from kvlab.results.ranking import MEASURES, Ranking, Row, notes
+from kvlab.results.report import cells, tasks
+from kvlab.results.report.layout import WIDTH, table_text, wrapped
+
+_LABEL_ROOM, _ENGINES_ROOM = 30, 18
+# When the labels need the room, these columns give way, in this order.
+_SPARE = ("page err", "attn err", "top-1", "ppl drift")
+_LENGTHS, _TEXT_LINES = 8, 6
+
+
+def summary_text(rankings: Sequence[Ranking], failures: Sequence[Row]) -> str:
+    """A table for each protocol, best first; then failed jobs, remarks and engine checks. Fits 120 columns."""
+    blocks = [block for one in rankings for block in (_table(one), _found(one), _texts(one))]
+    blocks.append(
+        _list("Failed", [f"{row['name']}: {row['error'].strip() or 'no error was recorded'}" for row in failures])
+    )
+    rows = [row for ranking in rankings for row in ranking.rows]
+    for heading, column in (("Remarks", "remarks"), ("Engine checks", "engine_checked")):
+        found = notes(rows, column)
+        blocks.append(_list(heading, [f"{cells.who(names, len(rows))}: {text}" for text, names in found.items()]))
+    return "\n\n".join("\n".join(block) for block in blocks if block) or "No jobs."
+
+
+def _table(ranking: Ranking) -> list[str]:
+    rows = ranking.rows
+    columns = cells.columns(rows)
+    if "runs on" in columns:
+        columns["runs on"] = [cells.shorten(text, _ENGINES_ROOM) for text in columns["runs on"]]
+    leads = (
+        {"": [f"{row['rank']:>{len(str(len(rows)))}} {cells.marks(row)}" for row in rows]} if ranking.measure else {}
+    )
+    leads["label"] = [row["name"] for row in rows]
+    if ranking.measure is None:
+        leads["runner"] = [row["runner"] for row in rows]
+    for spare in _SPARE if ranking.measure == "kl" else ():
+        widths = (min(max(map(len, [heading, *own])), _LABEL_ROOM) for heading, own in (leads | columns).items())
+        if sum(width + 2 for width in widths) > WIDTH + 2:
+            columns.pop(spare, None)
+    columns = leads | columns
+    # A long label wraps, since cutting it could make two jobs look alike.
+    align = "".join("w" if name == "label" else "l" if name in (*leads, "runs on") else "r" for name in columns)
+    return [
+        *wrapped(ranking.title),
+        table_text([list(columns), *zip(*columns.values(), strict=True)], align),
+        *_footer(ranking),
+    ]
+
+
+def _footer(ranking: Ranking) -> list[str]:
+    facts = [f"Best first, by {MEASURES[ranking.measure]}."] if ranking.measure else []
+    if ranking.perplexity:
+        facts.append(f"Unquantized perplexity: {cells.number(ranking.perplexity, 5)}.")
+    if ranking.yardstick:
+        facts.append(f"Merely running in bf16 costs a KL of {cells.number(ranking.yardstick)}.")
+    meanings = [f"{mark} {meaning}" for mark, meaning in cells.legend(ranking).items()]
+    together = "   ".join(meanings)
+    return [*wrapped(" ".join(facts)), *(wrapped(together) if len(together) <= WIDTH else meanings)]
+
+
+def _found(ranking: Ranking) -> list[str]:
+    rows = tasks.found_by_length(ranking)
+    firsts = range(1, len(rows[0]), _LENGTHS) if rows else ()
+    tables = [table_text([[row[0], *row[at : at + _LENGTHS]] for row in rows], "w" + "r" * _LENGTHS) for at in firsts]
+    return ["Answers found, by task and context length:", *tables] if tables else []
+
+
+def _texts(ranking: Ranking) -> list[str]:
+    """For each job that changes a text, the one that it changes soonest."""
+    tables, half = [], (WIDTH - 3) // 2
+    for row, (pair, *_) in tasks.texts(ranking):
+        if pair.rest or pair.rest_ref:
+            shared = pair.shared if len(pair.shared) <= half else f"..{pair.shared[-half:]}"
+            sides = [
+                [*wrapped(name, half), *wrapped(shared + rest, half)[:_TEXT_LINES]]
+                for name, rest in (("unquantized", pair.rest_ref), (f"{row['rank']}. {row['name']}", pair.rest))
+            ]
+            tables += ["", table_text((left, "|", right) for left, right in zip_longest(*sides, fillvalue=""))]
+    return ["The text that each policy changes soonest; the report has more:", *tables] if tables else []
+
+
+def _list(heading: str, items: list[str]) -> list[str]:
+    lines = ("\n    ".join(line for part in item.splitlines() for line in wrapped(part, WIDTH - 4)) for item in items)
+    return [f"{heading}:", *(f"  {line}" for line in lines)] if items else []
