@@ -1,28 +1,33 @@
 """Policies on a user's own transformers model: a cache for `generate`, and a block for any forward pass."""
 
+import json
 import logging
 import shlex
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from kvlab.cache.saving import SavedCache, save_cache
 from kvlab.cache.tables import calibrated_stages, fit_key, load_tables
 from kvlab.codecs.base import Codec
 from kvlab.config.compose import compose_policy
 from kvlab.data.sources import Data, load_corpus
 from kvlab.data.windows import Corpus, Window
 from kvlab.errors import InputError, require
+from kvlab.files.disk import user_path
 from kvlab.layout import Layout
 from kvlab.measure.calibration import fitted, gather_samples
 from kvlab.models.configs import context_length
+from kvlab.models.identity import identity, layer_devices
 from kvlab.models.loading.source import ModelSource
 from kvlab.models.model import Model
-from kvlab.models.paged import LiveCache, Prefill, applied
+from kvlab.models.paged import LiveCache, Prefill
+from kvlab.models.router import applied, route
 from kvlab.policies.basic import UniformPolicy
 from kvlab.policies.plan import Plan, Tables, make_plan
 from kvlab.policies.policy import Policy
@@ -37,18 +42,58 @@ class PagedCache(LiveCache):
     `policy` is a name such as "kivi", overrides such as "mode=m0 mode.bits=3", a YAML file, a `Policy` or a `Codec`.
     With `prefill="exact"` the first pass, the prompt, reads nothing that is stored, as in some engines.
     A calibrated policy without saved tables fits them on `calibration`, token ids `[windows, tokens]`, or else on the
-    builtin text.
+    builtin text. `keep_decoded` also keeps each page's decoding, outside `nbytes`, so that no page is decoded twice.
     """
 
-    def __init__(self, model: Any, policy: Any, prefill: Prefill = "stored", calibration: Tensor | None = None) -> None:
-        super().__init__(model, _plan(model, policy, calibration), prefill)
+    def __init__(
+        self,
+        model: Any,
+        policy: Any,
+        prefill: Prefill = "stored",
+        calibration: Tensor | None = None,
+        keep_decoded: bool = False,
+    ) -> None:
+        super().__init__(model, _plan(model, policy, calibration), prefill, keep_decoded)
+        route(model)
+
+    @classmethod
+    def from_cache(
+        cls, model: Any, policy: Any, cache: Any, attention_mask: Tensor | None = None, **options: Any
+    ) -> Self:
+        """Quantize a `DynamicCache` that `model` has filled. A padded batch needs its `attention_mask`."""
+        paged = cls(model, policy, **options)
+        paged.adopt(cache, attention_mask)
+        return paged
+
+    def save(self, path: str | Path) -> None:
+        """Write the pages, the policy and its tables to one safetensors file."""
+        self.check_whole()
+        about = {"model": identity(self.owner, self.layout), "prefill": self.prefill}
+        save_cache(self.batch, user_path(path), about, self.recurrent_states())
+
+    @classmethod
+    def load(cls, path: str | Path, model: Any, policy: Any = None, keep_decoded: bool = False) -> Self:
+        """The cache that `save` wrote for this model. `policy` is needed only if it had code of your own."""
+        saved, layout = SavedCache.read(user_path(path)), _known_of(model).layout
+        require(
+            saved.about["model"] == json.loads(json.dumps(identity(model, layout))),
+            f"{path} was made by another model, or by this one in another dtype or with other RoPE settings.",
+        )
+        plan = saved.with_tables(make_plan(saved.policy() if policy is None else _policy(model, policy), layout))
+        cache, devices = (
+            cls(model, plan, saved.about["prefill"], keep_decoded=keep_decoded),
+            layer_devices(model, layout),
+        )
+        saved.fill(cache.batch, devices)
+        cache.restore({name: x.to(devices[int(name.partition(".")[0])]) for name, x in saved.under("states/").items()})
+        return cache
 
 
 def apply(
-    model: Any, policy: Any, prefill: Prefill = "stored", calibration: Tensor | None = None
+    model: Any, policy: Any, prefill: Prefill = "stored", calibration: Tensor | None = None, keep_decoded: bool = False
 ) -> AbstractContextManager[None]:
     """Within the block, each forward pass and `generate` call of `model` sees the policy. See `PagedCache`."""
-    return applied(model, _plan(model, policy, calibration), prefill)
+    return applied(model, _plan(model, policy, calibration), prefill, keep_decoded)
 
 
 @dataclass
@@ -62,14 +107,19 @@ class _Known:
 _known: WeakKeyDictionary[Any, _Known] = WeakKeyDictionary()
 
 
-def _plan(model: Any, given: Any, calibration: Tensor | None) -> Plan:
+def _known_of(model: Any) -> _Known:
     require(hasattr(model, "config") and hasattr(model, "generate"), "Pass a transformers causal language model.")
     require(not model.training, "The model is in training mode. Call model.eval() first.")
     if model not in _known:
         _known[model] = _Known(Model(model, _window(model)).layout)
-    known, source = _known[model], ModelSource.of(model)
-    policy = _policy(given)
-    plan = make_plan(source.complete(policy) if source else policy, known.layout)
+    return _known[model]
+
+
+def _plan(model: Any, given: Any, calibration: Tensor | None) -> Plan:
+    if isinstance(given, Plan):
+        return given
+    known, source = _known_of(model), ModelSource.of(model)
+    plan = make_plan(_policy(model, given), known.layout)
     fits = bool(calibrated_stages(plan)) and plan.policy.tables is None
     require(fits or calibration is None, "calibration has no effect, as this policy fits no tables. Remove it.")
     if plan.policy.tables is not None:
@@ -100,7 +150,12 @@ def _fit(model: Any, plan: Plan, corpus: Corpus) -> Plan:
     return fitted(plan, gather_samples(Model(model, _window(model)), corpus, plan.has("needs_gradients"), seed=0))
 
 
-def _policy(given: Any) -> Policy:
+def _policy(model: Any, given: Any) -> Policy:
+    policy, source = _as_policy(given), ModelSource.of(model)
+    return source.complete(policy) if source else policy
+
+
+def _as_policy(given: Any) -> Policy:
     if isinstance(given, Policy):
         return given
     if isinstance(given, Codec):

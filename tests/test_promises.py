@@ -45,7 +45,9 @@ def test_public_names_take_the_same_calls(release):
 def test_config_keys_keep_their_defaults(release):
     now = promises.keys()
     for choice, then in release["keys"].items():
-        assert {key: now[choice][key] for key in then} == then, choice
+        # The bench may time more, beside all that it did.
+        own = {key: now[choice][key][: len(then[key])] if key.endswith("parts") else now[choice][key] for key in then}
+        assert own == then, choice
 
 
 @each_release

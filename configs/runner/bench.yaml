@@ -3,10 +3,12 @@ runner: bench
 data:
   windows: 1
 bench:
-  parts: [codecs, stages, peers]
+  parts: [codecs, stages, peers, decoding]
   repeats: 5              # timed rounds, after one to warm up
   peer_repeats: 3         # the same for llama-perplexity and QuantizedCache, which are slow
   codecs: null            # names or specs; by default each built-in one that needs no options, and M0 at 2 and 3 bits
   values: 4194304         # what a codec encodes in one call
   llama_perplexity: null  # the program's name or path
   gguf: null              # the model in f32, for llama-perplexity
+  batch: 8                # sequences that decode together
+  presets: [policy=kivi, policy=llamacpp]  # the policies that they decode under

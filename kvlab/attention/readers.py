@@ -1,16 +1,18 @@
 """Readers answer a model's attention calls: exactly, under a plan in one pass, or from packed pages."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from kvlab.attention.attend import attend
+from kvlab.attention.backends import joined
 from kvlab.attention.scoring import Scoring
-from kvlab.attention.views import DecodedGroup, View, assemble, exact_view, view_query
+from kvlab.attention.views import View, assemble, exact_view, view_query
 from kvlab.cache.accounting import Ledger
-from kvlab.cache.shelves import Shelves
-from kvlab.cache.storing import TokenSpan, store
+from kvlab.cache.batch import BatchCache
+from kvlab.cache.store import Indices
+from kvlab.cache.storing import DecodedGroup, TokenSpan, store
 from kvlab.codecs.base import Coded
 from kvlab.errors import require
 from kvlab.layout import Layer
@@ -21,6 +23,7 @@ Reader = Callable[[Layer, Tensor, Tensor, Tensor, Scoring], Tensor]
 
 All are `[batch, heads, tokens, channels]`.
 """
+_Taken = tuple[list[View], int | Indices]
 
 
 def read_exact(layer: Layer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
@@ -32,21 +35,32 @@ def store_layer(
     plan: Plan, index: int, k: Tensor, v: Tensor, ledger: Ledger | None
 ) -> tuple[list[View], list[tuple[HeadGroup, list[Coded]]]]:
     """The views of whole sequences in a layer, and what each of its groups stored."""
-    held, groups = [], []
+    decoded, groups = [], []
     for group in plan.groups[index]:
         x = group.gather(k, v)
         stored = store(plan, group, x)
         if ledger is not None:
             ledger.record(group, x, stored)
-        held.append(
-            DecodedGroup(
-                group,
-                TokenSpan(0, x),
-                [TokenSpan(0, x), *(TokenSpan(plan.schedule.sink, coded.values) for coded in stored)],
-            )
+        decoded.append(
+            DecodedGroup(group, [TokenSpan(0, x), *(TokenSpan(plan.schedule.sink, c.values) for c in stored)])
         )
         groups.append((group, stored))
-    return assemble(plan.schedule, held, 1, k.shape[2]), groups
+    return assemble(plan.schedule, decoded, 1, k.shape[2]), groups
+
+
+def padding_last(x: Tensor, real: Tensor) -> Tensor:
+    """`x`, `[batch, heads, tokens, channels]`, with each sequence's `real` tokens first and then zeros."""
+    kept, order = (each[:, None, :, None] for each in real.to(x.device).byte().sort(descending=True, stable=True))
+    return x.take_along_dim(order, 2).masked_fill(kept == 0, 0)
+
+
+def read_padded(
+    reader: Reader, real: Tensor, layer: Layer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
+) -> Tensor:
+    """Attention among the `real` tokens, `[batch, tokens]`. Padding goes last, where no real query sees it."""
+    q, k, v = (padding_last(x, real) for x in (q, k, v))
+    output, real = reader(layer, q, k, v, scoring), real.to(q.device)[:, None, :, None]
+    return output.take_along_dim((real.cumsum(2) - 1).clamp_min(0), 2).masked_fill(~real, 0)
 
 
 class PlanReader:
@@ -55,9 +69,9 @@ class PlanReader:
     def __init__(self, plan: Plan, exact_queries: int = 0) -> None:
         self.plan, self.exact_queries = plan, exact_queries
         self._last_reader = {layer.reads: layer.index for layer in plan.layout.layers if layer.reads is not None}
-        self._shared: dict[int, tuple[list[View], int]] = {}
+        self._shared: dict[int, _Taken] = {}
 
-    def take(self, layer: Layer, k: Tensor, v: Tensor) -> tuple[list[View], int]:
+    def take(self, layer: Layer, k: Tensor, v: Tensor) -> _Taken:
         """Store a layer's new tokens. Returns the views that their queries read, and the first one's position."""
         raise NotImplementedError
 
@@ -70,14 +84,13 @@ class PlanReader:
             views, position = self._shared[layer.reads]
             if self._last_reader[layer.reads] == layer.index:
                 del self._shared[layer.reads]
-        prompt = 0 if position else min(self.exact_queries, q.shape[2])
+        prompt = 0 if np.any(position) else min(self.exact_queries, q.shape[2])
         outputs = [read_exact(layer, q[:, :, :prompt], k[:, :, :prompt], v[:, :, :prompt], scoring)] if prompt else []
         if prompt < q.shape[2]:
-            positions = torch.arange(position + prompt, position + q.shape[2], device=q.device)
-            rest = q[:, :, prompt:]
+            rest, positions = q[:, :, prompt:], np.add.outer(position, np.arange(prompt, q.shape[2]))
             queries = [view_query(self.plan, view, rest, positions) for view in views]
             outputs.append(attend(queries, position + prompt, views, scoring))
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2)
+        return joined(outputs, 2)
 
 
 class OnePassReader(PlanReader):
@@ -88,7 +101,7 @@ class OnePassReader(PlanReader):
         self._ledger = ledger
         self._done: set[int] = set()
 
-    def take(self, layer: Layer, k: Tensor, v: Tensor) -> tuple[list[View], int]:
+    def take(self, layer: Layer, k: Tensor, v: Tensor) -> _Taken:
         require(
             layer.index not in self._done, "This pass kept no cache to go on from. Call the model with use_cache=True."
         )
@@ -97,21 +110,12 @@ class OnePassReader(PlanReader):
 
 
 class LiveReader(PlanReader):
-    """Holds one sequence as packed pages, and decodes a layer at a time."""
+    """Feeds a batch's cache, whose pass has begun."""
 
-    def __init__(self, plan: Plan, exact_queries: int = 0) -> None:
-        super().__init__(plan, exact_queries)
-        self._layers: dict[int, list[Shelves]] = {}
+    def __init__(self, cache: BatchCache, exact_queries: int = 0) -> None:
+        super().__init__(cache.plan, exact_queries)
+        self._cache = cache
 
-    def shelves(self) -> Iterator[Shelves]:
-        return (shelves for layer in self._layers.values() for shelves in layer)
-
-    def take(self, layer: Layer, k: Tensor, v: Tensor) -> tuple[list[View], int]:
-        groups = self.plan.groups[layer.index]
-        new = [group.gather(k, v).detach() for group in groups]
-        if layer.index not in self._layers:
-            self._layers[layer.index] = [Shelves(self.plan, group, x) for group, x in zip(groups, new, strict=True)]
-        shelves = self._layers[layer.index]
-        position = shelves[0].length
-        held = [DecodedGroup(group, *own.feed(x)) for group, own, x in zip(groups, shelves, new, strict=True)]
-        return assemble(self.plan.schedule, held, position + 1, position + k.shape[2]), position
+    def take(self, layer: Layer, k: Tensor, v: Tensor) -> _Taken:
+        before, decoded = self._cache.step.before, self._cache.feed(layer.index, k, v)
+        return assemble(self.plan.schedule, decoded, int(before.min()) + 1, int(before.max()) + k.shape[2]), before

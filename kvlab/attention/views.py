@@ -7,48 +7,18 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from kvlab.cache.storing import TokenSpan
-from kvlab.layout import Kind
+from kvlab.attention.visibility import AgeRange
+from kvlab.cache.store import Indices, on_device
+from kvlab.cache.storing import DecodedGroup, TokenSpan
+from kvlab.layout import KINDS, Kind
 from kvlab.numerics.casts import saturate
 from kvlab.policies.plan import HeadGroup, Plan, Stage
-from kvlab.policies.schedule import Length, Schedule, at_most, window_start
-
-
-@dataclass(frozen=True)
-class AgeRange:
-    """The tokens that are at least `recent` old but not yet `until` old. `recent=None` starts at the query itself."""
-
-    schedule: Schedule
-    window: int | None
-    recent: int | None = None
-    until: int | None = None
-    sinks: bool = False  # the sink tokens instead, which never age
-
-    def span(self, length: Length) -> tuple[Length, Length]:
-        """The first token in the band and one past its last, for a query that sees `length` tokens."""
-        start, schedule = window_start(length, self.window), self.schedule
-        if self.sinks:
-            return start, at_most(length, schedule.sink)
-        oldest = length * 0 + schedule.sink if self.until is None else schedule.boundary(length, self.until)
-        stop = length if self.recent is None else schedule.boundary(length, self.recent)
-        return (max(start, oldest) if isinstance(start, int) else torch.maximum(start, oldest)), stop
-
-    def mask(self, lengths: Tensor, start: int, stop: int) -> Tensor:
-        """`[queries, stop - start]`: which of those tokens each query reads in this band."""
-        first, last = self.span(lengths[:, None])
-        tokens = torch.arange(start, stop, device=lengths.device)
-        return (tokens >= first) & (tokens < last)
-
-    def partial_columns(self, shortest: int, longest: int) -> list[tuple[int, int]]:
-        """The runs of tokens that the queries of these lengths do not all read in this band, though some may."""
-        (start, shared_stop), (shared_start, stop) = self.span(shortest), self.span(longest)
-        runs = [(start, shared_start), (shared_stop, stop)] if shared_start < shared_stop else [(start, stop)]
-        return [(first, last) for first, last in runs if first < last]
+from kvlab.policies.schedule import Schedule
 
 
 @dataclass(frozen=True)
 class View:
-    """A band's keys and values as cached, and the stages whose codecs transform the queries that read them."""
+    """The keys and values of some ages as cached, and the stages whose codecs transform the queries that read them."""
 
     ages: AgeRange
     keys: TokenSpan
@@ -56,54 +26,45 @@ class View:
     query_stages: tuple[tuple[HeadGroup, Stage], ...] = ()
 
 
-@dataclass(frozen=True)
-class DecodedGroup:
-    """What a group can show: its sinks, then its exact tokens and each stage's decoding."""
-
-    group: HeadGroup
-    sinks: TokenSpan
-    runs: Sequence[TokenSpan]
-
-
 def exact_view(k: Tensor, v: Tensor, window: int | None) -> View:
     """A whole sequence as the model made it."""
     return View(AgeRange(Schedule(), window), TokenSpan(0, k), TokenSpan(0, v))
 
 
-def assemble(schedule: Schedule, held: Sequence[DecodedGroup], first: int, last: int) -> list[View]:
+def assemble(schedule: Schedule, decoded: Sequence[DecodedGroup], first: int, last: int) -> list[View]:
     """The views that the queries of lengths `first .. last` read, each cut to the tokens that any of them needs."""
-    window, dtype = held[0].group.layer.window, held[0].sinks.values.dtype
-    recents = sorted({stage.recent for item in held for stage in item.group.stages})
+    window, dtype = decoded[0].group.layer.window, decoded[0].spans[0].values.dtype
+    stages = [stage for item in decoded for stage in item.group.stages]
+    recents = sorted({stage.recent for stage in stages})
     ranges = [AgeRange(schedule, window, recent, until) for recent, until in pairwise([None, *recents, None])]
     if recents[:1] == [0] and schedule.unit == 1:
         del ranges[0]  # even a query's own token is stored
+    ranges = [AgeRange(schedule, window, sinks=True), *reversed(ranges)]
+    alike = stages and all(item.spans[-1] is item.spans[0] for item in decoded)
+    if alike and not any(stage.codec.traits.transforms_query for stage in stages):
+        ranges = [AgeRange(Schedule(), window)]  # one span holds each token as every query reads it
     views = []
-    for ages in [AgeRange(schedule, window, sinks=True), *reversed(ranges)]:
+    for ages in ranges:
         start, stop = ages.span(first)[0], ages.span(last)[1]
         if start >= stop:
             continue
-        reached = [sum(ages.recent is not None and s.recent <= ages.recent for s in item.group.stages) for item in held]
-        pieces = [
-            (item.group, (item.sinks if ages.sinks else item.runs[count]).between(start, stop))
-            for item, count in zip(held, reached, strict=True)
+        reached = [
+            (d, sum(ages.recent is not None and s.recent <= ages.recent for s in d.group.stages)) for d in decoded
         ]
-        stages = [(item.group, item.group.stages[n - 1]) for item, n in zip(held, reached, strict=True) if n]
-        transforming = tuple((t, s) for t, s in stages if "K" in t.kind and s.codec.traits.transforms_query)
-        views.append(
-            View(
-                ages,
-                TokenSpan(start, _join(pieces, "K", dtype)),
-                TokenSpan(start, _join(pieces, "V", dtype)),
-                transforming,
-            )
-        )
+        pieces = [(item.group, item.spans[count].between(start, stop)) for item, count in reached]
+        keyed = [
+            (item.group, item.group.stages[count - 1]) for item, count in reached if count and "K" in item.group.kind
+        ]
+        transforming = tuple((group, stage) for group, stage in keyed if stage.codec.traits.transforms_query)
+        keys, values = (TokenSpan(start, _join(pieces, kind, dtype)) for kind in KINDS)
+        views.append(View(ages, keys, values, transforming))
     return views
 
 
-def view_query(plan: Plan, view: View, q: Tensor, positions: Tensor) -> Tensor:
+def view_query(plan: Plan, view: View, q: Tensor, positions: Indices) -> Tensor:
     """`q`, `[batch, query_heads, queries, channels]` at `positions`, as it meets the keys of `view`."""
     for group, stage in view.query_stages:
-        site = plan.site(group, stage, positions.expand(len(q), -1), q.dtype)
+        site = plan.site(group, stage, on_device(positions, q.device).expand(len(q), -1), q.dtype)
         by_head = list(q.chunk(group.layer.kv_heads, 1))
         changed = stage.codec.query(torch.cat([by_head[head] for head in group.heads], 1).to(site.dtype), site)
         for head, own in zip(group.heads, saturate(changed, q.dtype).chunk(len(group.heads), 1), strict=True):

@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,23 +18,35 @@ EXACT_BYTES = 2
 """Per value of an exact token, whatever the model's dtype: engines hold them in 16 bits."""
 
 
-def held_units(schedule: Schedule, group: HeadGroup, length: Length) -> list[tuple[Length, Length]]:
-    """For each stage, the first unit that it holds and the one after its last."""
-    ends = [schedule.units(length, stage.recent) for stage in group.stages]
-    oldest = schedule.units(window_start(length, group.layer.window))
-    return [(ends[age + 1] if age + 1 < len(ends) else oldest, end) for age, end in enumerate(ends)]
+def held_ranges(schedule: Schedule, group: HeadGroup, length: Length) -> list[tuple[Length, Length]]:
+    """What a sequence holds, each as the first and one past the last: sinks, recent tokens, then each stage's units.
+
+    A page that is still filling outlives a sliding window.
+    """
+    oldest, sinks = window_start(length, group.layer.window), at_most(length, schedule.sink)
+    ends = [schedule.units(length, stage.recent) for stage in group.stages] + [schedule.units(oldest)]
+    recent = schedule.start(ends[0]) if group.stages else at_least(oldest, schedule.sink)
+    exact = [(at_most(oldest, schedule.sink), sinks), (recent, at_least(length, schedule.sink))]
+    return exact + [(first, stop) for stop, first in pairwise(ends)]
 
 
-def exact_start(schedule: Schedule, group: HeadGroup, length: Length) -> Length:
-    """The first token after the sink that is held exact. A page that is still filling outlives a sliding window."""
-    if group.stages:
-        return schedule.boundary(length, group.stages[0].recent)
-    return at_least(window_start(length, group.layer.window), schedule.sink)
+def held_bytes(
+    schedule: Schedule, group: HeadGroup, lengths: Tensor, unit_bytes: Sequence[float | Tensor]
+) -> list[float]:
+    """The one count of bytes: those of a group's exact tokens and of each stage, summed over `lengths`.
 
-
-def exact_tokens(schedule: Schedule, group: HeadGroup, length: Length) -> Length:
-    sinks = at_least(at_most(length, schedule.sink) - window_start(length, group.layer.window), 0)
-    return sinks + at_least(length - exact_start(schedule, group, length), 0)
+    For each stage, `unit_bytes` gives the size of a unit with all its heads, or of each unit of the sequence.
+    """
+    ranges = held_ranges(schedule, group, lengths)
+    exact = sum(stop - first for first, stop in ranges[:2]) * len(group.heads) * group.channels * EXACT_BYTES
+    sizes: list[Any] = [exact]
+    for (first, stop), size in zip(ranges[2:], unit_bytes, strict=True):
+        if isinstance(size, Tensor):
+            before = torch.nn.functional.pad(size.cumsum(0), (1, 0))
+            sizes.append(before[stop] - before[first])
+        else:
+            sizes.append(torch.where(stop > first, (stop - first).double() * size, 0))  # an unknown size is NaN
+    return [float(size.double().sum()) for size in sizes]
 
 
 def values_held(group: HeadGroup, length: Length) -> Length:
@@ -42,13 +56,6 @@ def values_held(group: HeadGroup, length: Length) -> Length:
 def exact_bytes_at(plan: Plan, length: int) -> int:
     """The size of an unquantized 16-bit cache of one sequence."""
     return EXACT_BYTES * sum(values_held(group, length) for group in plan.all_groups())
-
-
-def group_bytes_at(schedule: Schedule, group: HeadGroup, unit_bytes: Sequence[float], length: int) -> float:
-    """What a group holds of one sequence, given the mean size of a unit, all heads together, in each stage."""
-    spans = held_units(schedule, group, length)
-    stored = sum((stop - first) * size for (first, stop), size in zip(spans, unit_bytes, strict=True) if stop > first)
-    return stored + exact_tokens(schedule, group, length) * len(group.heads) * group.channels * EXACT_BYTES
 
 
 @dataclass
@@ -76,17 +83,17 @@ class Ledger:
         """Count what was recorded as it stood at each of the `scored` positions."""
         schedule, lengths = self.plan.schedule, scored.cpu() + 1
         for group, sizes, largest in self._pending:
+            # Where no sequence filled a unit, nothing was stored.
+            each = [size.cpu().double().sum(0) for size in sizes] or [torch.zeros(0)] * len(group.stages)
+            exact, *stored = held_bytes(schedule, group, lengths, each)
+            self._bytes += batch * exact + sum(stored)
             self._values += batch * int(values_held(group, lengths).sum())
-            exact = int(exact_tokens(schedule, group, lengths).sum()) * len(group.heads) * group.channels
-            self._bytes += batch * exact * EXACT_BYTES
-            for stage, size, (first, stop) in zip(
-                group.stages, sizes, held_units(schedule, group, lengths), strict=False
-            ):
-                before = torch.nn.functional.pad(size.cpu().double().sum(0).cumsum(0), (1, 0))
-                self._bytes += float((before[stop] - before[first]).sum())
-                self.saw_stored |= bool((stop > first).any())
+            self.saw_stored |= any(
+                bool((stop > first).any()) for first, stop in held_ranges(schedule, group, lengths)[2:]
+            )
+            for stage, size in zip(group.stages, each, strict=True):
                 total = self._unit_bytes[group.key(stage)]
-                total[:] = total[0] + float(before[-1]), total[1] + size.numel()
+                total[:] = total[0] + float(size.sum()), total[1] + batch * len(size)
             if sizes:
                 self.largest[group.layer.index] = max(self.largest.get(group.layer.index, 0.0), float(largest))
         self._pending.clear()
@@ -113,5 +120,7 @@ class Ledger:
 
     def bytes_at(self, length: int) -> float:
         """The size of one sequence of `length` tokens, if its pages were of the mean size seen."""
-        groups = self.plan.all_groups()
-        return sum(group_bytes_at(self.plan.schedule, group, self.unit_bytes(group), length) for group in groups)
+        schedule, lengths = self.plan.schedule, torch.tensor([length])
+        return sum(
+            sum(held_bytes(schedule, group, lengths, self.unit_bytes(group))) for group in self.plan.all_groups()
+        )

@@ -1,5 +1,6 @@
 """Whole sequences taken through a group's stages at once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -22,8 +23,16 @@ class TokenSpan:
         return self.start + self.values.shape[2]
 
     def between(self, start: int, stop: int) -> Tensor:
-        assert self.start <= start <= stop <= self.stop, "the run does not hold these tokens"
+        assert self.start <= start <= stop <= self.stop, "the span does not hold these tokens"
         return self.values[:, :, start - self.start : stop - self.start]
+
+
+@dataclass(frozen=True)
+class DecodedGroup:
+    """A group's tokens as they are exact, and then as each stage decodes them. Stages may share a span."""
+
+    group: HeadGroup
+    spans: Sequence[TokenSpan]
 
 
 def to_pages(x: Tensor, unit: int) -> Tensor:

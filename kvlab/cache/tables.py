@@ -111,7 +111,7 @@ def load_tables(plan: Plan, path: Path, model_hash: str | None, scored_hash: str
     )
     saved = yaml.safe_load(metadata["codecs"])
     for key, wanted in _fitted_for(plan).items():
-        require(_agrees(saved.get(key), wanted), f"The tables in {path} were fitted for other codecs or heads. {refit}")
+        require(agrees(saved.get(key), wanted), f"The tables in {path} were fitted for other codecs or heads. {refit}")
     owners = yaml.safe_load(metadata.get("shared", "{}"))
     return replace(plan, tables={key: tables[owners.get(key, key)] for key in _fitted_for(plan)})
 
@@ -139,12 +139,12 @@ def _fitted_for(plan: Plan) -> dict[str, dict[str, object]]:
     }
 
 
-def _agrees(saved: object, wanted: object) -> bool:
+def agrees(saved: object, wanted: object) -> bool:
     """Equality, except that a codec may have gained options since it was saved, and a user's file may have moved."""
     if isinstance(saved, dict) and isinstance(wanted, dict):
-        return all(key in wanted and _agrees(value, wanted[key]) for key, value in saved.items())
+        return all(key in wanted and agrees(value, wanted[key]) for key, value in saved.items())
     if isinstance(saved, list) and isinstance(wanted, list):
-        return len(saved) == len(wanted) and all(map(_agrees, saved, wanted))
+        return len(saved) == len(wanted) and all(map(agrees, saved, wanted))
     if isinstance(saved, str) and isinstance(wanted, str):
         return saved.rpartition(":")[2] == wanted.rpartition(":")[2]
     return saved == wanted

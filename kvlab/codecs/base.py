@@ -197,18 +197,3 @@ def page_bytes(codec: Codec, parts: Parts, site: Site) -> tuple[Tensor, Tensor]:
         else:
             total += math.prod(part.shape[1:]) * part.element_size() / heads
     return payload, metadata
-
-
-def slice_pages(codec: Codec, parts: Parts, site: Site, start: int, stop: int) -> Parts:
-    """Copies of the parts of pages `start .. stop - 1`."""
-    ragged = codec.ragged_rows(parts, site)
-    sliced = {}
-    for name, part in parts.items():
-        first, last = (int(ragged[name][:end].sum()) if name in ragged else end for end in (start, stop))
-        sliced[name] = part[first:last].clone()
-    return sliced
-
-
-def join_pages(first: Parts, second: Parts) -> Parts:
-    """The parts of one batch of pages followed by another."""
-    return {name: torch.cat([part, second[name]]) for name, part in first.items()}

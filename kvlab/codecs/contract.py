@@ -5,13 +5,12 @@ import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvlab.codecs.base import Codec, Coded, Parts, Site, join_pages, page_bytes, slice_pages
+from kvlab.codecs.base import Codec, Coded, Parts, Site, page_bytes
 from kvlab.codecs.probes import accepts, fitted, hard_pages, make_site, other_sites, random_pages, refusal, usual_sites
 
 
@@ -172,10 +171,14 @@ def _check_pages(codec: Codec, x: Tensor, site: Site, whole: Coded) -> None:
         return
     parts = codec.encode(x, site)
     pieces = [codec.encode(page, own) for page, own in zip(x.split(1), sites, strict=True)]
-    _expect(_same_parts(reduce(join_pages, pieces), parts), "the parts of single pages, joined, are not the batch's.")
-    for index, own in enumerate(sites):
-        decoded = codec.decode(slice_pages(codec, parts, site, index, index + 1), own)
-        _expect(_close(decoded[0], whole.values[index]), "a page sliced from a batch's parts decodes differently.")
+    _expect(
+        _same_parts({name: torch.cat([own[name] for own in pieces]) for name in parts}, parts),
+        "the parts of single pages, joined, are not the batch's.",
+    )
+    for index, (piece, own) in enumerate(zip(pieces, sites, strict=True)):
+        counted = all(rows[index].sum() == len(piece[name]) for name, rows in codec.ragged_rows(parts, site).items())
+        same = counted and _close(codec.decode(piece, own)[0], whole.values[index])
+        _expect(same, "a page sliced from a batch's parts decodes differently.")
 
 
 def _sizes(coded: Coded) -> Tensor:

@@ -54,7 +54,7 @@ def attention_drift(
                 reads.append((mask, place, TokenSpan(view.values.start, view_values).between(start, stop)))
                 if view.ages.recent is not None:
                     seen = TokenSpan(view.keys.start, view_keys).between(start, stop)
-                    own = scoring.scores(view_query(plan, view, query, on_device), seen)
+                    own = scoring.scores(view_query(plan, view, query, chosen.numpy()), seen)
                     torch.where(mask, own, scores[..., place], out=scores[..., place])
         score_sums = _energy(scores - exact), _energy(exact)
 

@@ -10,6 +10,7 @@ from kvlab.errors import JobError
 from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.model import Model
 from kvlab.models.paged import LiveCache
+from kvlab.models.router import route
 
 
 def stop_tokens(model: Model, tokenizer: Any) -> set[int]:
@@ -17,14 +18,20 @@ def stop_tokens(model: Model, tokenizer: Any) -> set[int]:
     return {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
 
 
+def last_logits(model: Model, cache: Any, ids: Tensor) -> Tensor:
+    """Feed `ids`, `[batch, tokens]`, and give the logits that follow them, `[batch, vocabulary]`."""
+    return model.hf(input_ids=ids, logits_to_keep=1, use_cache=True, **{CACHE_ARGUMENT: cache}).logits[:, -1]
+
+
 def greedy(model: Model, cache: LiveCache, prompt: Tensor, most: int, stops: Container[int]) -> list[int]:
     """Up to `most` tokens after `prompt`, `[tokens]`, ending with one of `stops` if it comes sooner.
 
     This is not `generate`, where a checkpoint's own settings, such as a repetition penalty, would hide a loop.
     """
+    route(model.hf)
     ids, text = prompt[None].to(model.device), []
     for _ in range(most):
-        logits = model.hf(input_ids=ids, logits_to_keep=1, **{CACHE_ARGUMENT: cache}).logits[0, -1]
+        logits = last_logits(model, cache, ids)[0]
         if not logits.isfinite().all():
             raise JobError("The logits are not finite. If backend.dtype is float16, try bfloat16 or float32.")
         text.append(int(logits.argmax()))

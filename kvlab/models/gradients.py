@@ -14,7 +14,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from kvlab.attention.attend import attend
 from kvlab.attention.readers import read_exact
 from kvlab.attention.scoring import Scoring
-from kvlab.attention.views import AgeRange, View
+from kvlab.attention.views import View
+from kvlab.attention.visibility import AgeRange
 from kvlab.cache.storing import TokenSpan
 from kvlab.cache.tables import LayerSample
 from kvlab.layout import Layer

@@ -4,19 +4,21 @@ What a layer caches arrives at the cache's `update`, and its queries at a regist
 `HookedCache` pairs the two. The model itself never sees an old token: `update` hands back only the new ones.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from kvlab.attention.readers import Reader
+from kvlab.attention.readers import Reader, read_padded
 from kvlab.attention.scoring import Scoring
-from kvlab.errors import InputError, JobError, require
+from kvlab.errors import JobError, require
 from kvlab.layout import Layout
+from kvlab.models.private import attention_named
 
 _NAME = "kvlab"
 _HARMLESS_TENSORS = {"position_ids", "cache_position", "s_aux", "token_type_ids", "logits_to_keep", "labels"}
@@ -44,15 +46,20 @@ class Call:
     scoring: Scoring
 
 
-class _Counter(DynamicLayer):
+class Counter(DynamicLayer):
     """A cache layer that holds only the count from which the model works out positions."""
 
-    is_croppable = False
     supports_early_init = False
 
     def __init__(self) -> None:
         super().__init__()
         self.count = 0
+
+    def crop(self, tokens_to_remove: int) -> None:
+        self.count += tokens_to_remove
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        pass
 
     def get_seq_length(self) -> int:
         return self.count
@@ -66,7 +73,7 @@ class HookedCache(DynamicCache):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config=config)
-        self.layers: list[Any] = [_Counter() if isinstance(layer, DynamicLayer) else layer for layer in self.layers]
+        self.layers: list[Any] = [Counter() if isinstance(layer, DynamicLayer) else layer for layer in self.layers]
         self.hooked = False
         self.answered: list[int] = []
         self._cached: dict[int, tuple[Tensor, Tensor]] = {}
@@ -101,43 +108,19 @@ class HookedCache(DynamicCache):
         self.answered.append(module.layer_idx)
         return self.answer(Call(module.layer_idx, q, k, v, cached, mask.window, scoring))
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise InputError(
-            "kvlab's cache cannot reorder, copy or drop tokens, so it does not support beam search, assisted or "
-            "contrastive decoding. Use greedy or sampled decoding."
-        )
-
-    reorder_cache = crop = activate_past_recording = batch_repeat_interleave = batch_select_indices = _refuse
-
 
 class ReaderCache(HookedCache):
-    """Gives each call to a reader: one for the whole batch, or one for each sequence's unpadded tokens."""
+    """Gives each call to a reader."""
 
-    def __init__(self, config: Any, layout: Layout, make_reader: Callable[[], Reader], *, each_alone: bool) -> None:
+    def __init__(self, config: Any, layout: Layout, reader: Reader) -> None:
         super().__init__(config)
-        self.layout, self.each_alone = layout, each_alone
-        self.readers: list[Reader] = []
-        self.real_tokens: list[Tensor] | None = None  # for each sequence, which of this pass's tokens are not padding
+        self.layout, self.reader = layout, reader
+        self.real: Tensor | None = None  # [batch, tokens]: which of this pass's tokens are not padding, if any are
         self._layers = {layer.index: layer for layer in layout.layers}
-        self._make_reader = make_reader
 
     def answer(self, call: Call) -> Tensor:
-        layer, q = self._layers[call.index], call.q
-        k, v = call.cached or (call.k, call.v)
-        wanted = len(q) if self.each_alone else 1
-        self.readers = self.readers or [self._make_reader() for _ in range(wanted)]
-        require(
-            len(self.readers) == wanted, f"The cache holds {len(self.readers)} sequences, but the batch has {wanted}."
-        )
-        if not self.each_alone:
-            return self.readers[0](layer, q, k, v, call.scoring)
-        out = q.new_zeros(*q.shape[:3], call.v.shape[-1])
-        for row, reader in enumerate(self.readers):
-            real = slice(None) if self.real_tokens is None else self.real_tokens[row].to(q.device)
-            own_q, own_k, own_v = (x[row : row + 1, :, real] for x in (q, k, v))
-            if own_q.shape[2]:
-                out[row][:, real] = reader(layer, own_q, own_k, own_v, call.scoring)[0]
-        return out
+        reader = self.reader if self.real is None else partial(read_padded, self.reader, self.real)
+        return reader(self._layers[call.index], call.q, *(call.cached or (call.k, call.v)), call.scoring)
 
     def check_every_layer_ran(self) -> None:
         missing = sorted(self._layers.keys() - set(self.answered))
@@ -154,18 +137,6 @@ def text_configs(model: nn.Module) -> list[Any]:
         if type(config := getattr(module, "config", None)) is type(text)
     }
     return list(found.values())
-
-
-@contextmanager
-def attention_named(configs: list[Any], name: str) -> Iterator[None]:
-    before = [config._attn_implementation for config in configs]
-    try:
-        for config in configs:
-            config._attn_implementation_internal = name
-        yield
-    finally:
-        for config, previous in zip(configs, before, strict=True):
-            config._attn_implementation_internal = previous
 
 
 @contextmanager

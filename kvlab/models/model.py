@@ -32,7 +32,7 @@ class Model:
     @contextmanager
     def reading(self, reader: Reader) -> Iterator[dict[str, Any]]:
         """Within the block, one pass of the model with the yielded arguments has `reader` for its attention."""
-        cache = ReaderCache(self.hf.config, self.layout, lambda: reader, each_alone=False)
+        cache = ReaderCache(self.hf.config, self.layout, reader)
         with hooked(self.configs, cache), fast_linears(self.hf):
             yield {CACHE_ARGUMENT: cache, "use_cache": True}
         cache.check_every_layer_ran()

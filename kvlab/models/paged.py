@@ -1,29 +1,30 @@
-"""A plan in force while a user calls their own model: the live cache, and `applied` for any forward pass."""
+"""The live cache: a transformers cache around the pages of a batch."""
 
-import inspect
-import logging
+import copy
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, Literal
-from weakref import WeakKeyDictionary, ref
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, Self
+from weakref import ref
 
+import numpy as np
 import torch
-from transformers import Cache
+from torch import Tensor
+from transformers import DynamicCache
 
-from kvlab.attention.readers import LiveReader, OnePassReader
-from kvlab.cache.accounting import EXACT_BYTES, exact_bytes_at
-from kvlab.cache.shelves import Shelves
+from kvlab.attention.readers import LiveReader, padding_last
+from kvlab.cache.accounting import EXACT_BYTES
+from kvlab.cache.batch import BatchCache
 from kvlab.errors import require
-from kvlab.models.configs import CACHE_ARGUMENT
-from kvlab.models.hooks import ReaderCache, hooked, text_configs
+from kvlab.layout import Layer
+from kvlab.models.hooks import Counter, ReaderCache
 from kvlab.policies.plan import Plan
+from kvlab.policies.schedule import window_start
 
-log = logging.getLogger(__name__)
 Prefill = Literal["stored", "exact"]
+_STATES = ("conv", "recurrent")
 
 
-def _check_prefill(prefill: str) -> None:
+def check_prefill(prefill: str) -> None:
     require(prefill in ("stored", "exact"), f"prefill must be 'stored' or 'exact', not {prefill!r}.")
 
 
@@ -35,169 +36,169 @@ def check_holds_bytes(plan: Plan) -> None:
 
 
 class LiveCache(ReaderCache):
-    """A transformers cache that holds packed pages, and only the exact tokens that the plan's schedule keeps."""
+    """Holds packed pages, and only the exact tokens that the plan's schedule keeps. The model must be `route`d."""
 
-    def __init__(self, model: Any, plan: Plan, prefill: Prefill = "stored") -> None:
-        _check_prefill(prefill)
+    def __init__(self, model: Any, plan: Plan, prefill: Prefill = "stored", keep_decoded: bool = False) -> None:
+        check_prefill(prefill)
         check_holds_bytes(plan)
-        exact_queries = sys.maxsize if prefill == "exact" else 0
-        super().__init__(model.config, plan.layout, lambda: LiveReader(plan, exact_queries), each_alone=True)
-        self.plan, self.model, self.broken = plan, ref(model), False
-        _router(model)
+        self.plan, self.prefill, self.model, self.broken = plan, prefill, ref(model), False
+        self.batch = BatchCache(plan, keep_decoded)
+        super().__init__(model.config, plan.layout, self._new_reader())
 
-    def _shelves(self) -> list[Shelves]:
-        return [shelves for reader in self.readers if isinstance(reader, LiveReader) for shelves in reader.shelves()]
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)  # two caches must never write to one store
+
+    @property
+    def owner(self) -> Any:
+        require(self.model() is not None, "The model that this cache was made for no longer exists.")
+        return self.model()
 
     @property
     def nbytes(self) -> int:
         """The bytes of the keys and values held. Exact tokens are in the model's dtype."""
-        return sum(x.nbytes for own in self._shelves() for x in (*own.exact_tensors(), *own.packed_tensors()))
+        return self.batch.nbytes()
 
     @property
     def nbytes_16bit(self) -> int:
         """`nbytes` with exact tokens at 16 bits, as results count them. For a 16-bit model the two are equal."""
-        exact = sum(x.numel() for own in self._shelves() for x in own.exact_tensors())
-        return EXACT_BYTES * exact + sum(x.nbytes for own in self._shelves() for x in own.packed_tensors())
+        return self.batch.nbytes(EXACT_BYTES)
 
     @property
     def bits_per_value(self) -> float:
-        firsts = [next(reader.shelves(), None) for reader in self.readers if isinstance(reader, LiveReader)]
-        whole = sum(exact_bytes_at(self.plan, shelves.length) for shelves in firsts if shelves)
-        return 8 * EXACT_BYTES * self.nbytes_16bit / whole if whole else float("nan")
+        return self.batch.bits_per_value
 
     def reset(self) -> None:
-        super().reset()
-        self.readers, self.broken = [], False
+        self.layers = ReaderCache(self.owner.config, self.layout, self.reader).layers
+        self.batch, self.broken = BatchCache(self.plan, self.batch.keep_decoded), False
+        self.reader = self._new_reader()
 
+    def check_whole(self) -> None:
+        require(not self.broken, "A pass through this cache failed part-way. Call its reset(), or make a new one.")
 
-class _Router:
-    """Hooks on a model that switch its attention for the calls that carry a kvlab cache, and leave the rest alone."""
-
-    def __init__(self, model: Any) -> None:
-        self.applied: tuple[Plan, Prefill] | None = None
-        self.longest = 0  # the longest sequence so far under `applied`
-        self._names = list(inspect.signature(model.forward).parameters)
-        self._configs = text_configs(model)
-        self._running: ReaderCache | None = None
-        self._stack = ExitStack()
-        model.register_forward_pre_hook(_before, with_kwargs=True)
-        model.register_forward_hook(_after, always_call=True)
-
-    def before(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._stack.close()  # an interrupt skips the hook that would have done this
-        inputs = {**dict(zip(self._names, args, strict=False)), **kwargs}
-        given = [inputs.pop(name, None) for name in ("cache", "past_key_values")]
-        cache = next((item for item in given if isinstance(item, Cache)), None)
-        if not isinstance(cache, ReaderCache) and self.applied is None:
-            return None
-        tokens = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
-        mask: Any = inputs.get("attention_mask")
-        count = tokens.shape[1]
-        flat = mask is None or (isinstance(mask, torch.Tensor) and mask.ndim == 2)
-        require(flat, "kvlab needs a 2D attention_mask, or none; it cannot follow a mask of your own.")
-        require(not inputs.get("output_attentions"), "kvlab's attention keeps no weights. Drop output_attentions.")
-        padded = mask is not None and not bool(mask.all())
-        if not isinstance(cache, ReaderCache):
-            cache = self._new_cache(model, cache, keep=bool(inputs.get("use_cache")), padded=padded)
-        if isinstance(cache, LiveCache):
-            require(cache.model() is model, "This cache was made for another model.")
-            require(not cache.broken, "A pass through this cache failed part-way. Call its reset(), or make a new one.")
-        if padded:
-            positions = (mask.long().cumsum(1) - 1).clamp_min(0)[:, -count:]
-            cache.real_tokens = [row.nonzero()[:, 0] for row in mask[:, -count:]]
+    def check_mask(self, mask: Tensor | None, count: int) -> None:
+        """Refuse the `mask` of a pass over `count` new tokens unless it shows just the tokens that are held."""
+        self.check_whole()
+        held = self.batch.real
+        if mask is None or (mask.shape[1] == count and bool(mask.all())):
+            agrees = bool(held.all())
         else:
-            positions = cache.get_seq_length() + torch.arange(count, device=tokens.device)[None]
-            cache.real_tokens = None
-        if inputs.get("position_ids") is None:
-            inputs["position_ids"] = positions
-        else:
-            differ = inputs["position_ids"].to(positions.device) != positions
-            differ = differ & mask[:, -count:].bool() if padded else differ
-            require(
-                not differ.any(),
-                f"The positions of these tokens do not follow the {cache.get_seq_length()} in the cache. Use a new "
-                "cache for a new prompt, keep use_cache on in generate, and leave out position_ids of your own.",
-            )
-        self.longest = max(self.longest, cache.get_seq_length() + count if mask is None else int(mask.sum(1).max()))
-        self._stack.enter_context(hooked(self._configs, cache))
-        self._running = cache
-        if isinstance(cache, LiveCache):
-            cache.broken = True
-        return (), {**inputs, CACHE_ARGUMENT: cache, "use_cache": True}
-
-    def after(self, output: Any) -> None:
-        cache, self._running = self._running, None
-        self._stack.close()
-        if cache is not None and output is not None:
-            cache.check_every_layer_ran()
-            if isinstance(cache, LiveCache):
-                cache.broken = False
-
-    def refuse_bypass(self, *_: Any) -> None:
+            shown = mask[:, :-count].bool().cpu().numpy()
+            # Another batch size, or positions that do not follow, have messages of their own.
+            agrees = shown.shape != held.shape or np.array_equal(shown, held)
+            agrees = agrees and (shown.shape[1] == held.shape[1] or bool(shown.all() and held.all()))
         require(
-            self._running is not None,
-            "Under kvlab.apply, call the model itself, as model(...) or model.generate(...). "
-            "Its forward method and its parts would skip the policy.",
+            agrees,
+            "The attention_mask differs from the one that the cached tokens came with. Pass that mask, extended by the "
+            "new tokens, or use a new cache for a new prompt.",
         )
 
-    def _new_cache(self, model: Any, foreign: Any, *, keep: bool, padded: bool) -> ReaderCache:
-        assert self.applied is not None
-        plan, prefill = self.applied
-        if foreign is not None:
-            require(
-                type(foreign).__name__ == "DynamicCache" and foreign.get_seq_length() == 0 and foreign not in _replaced,
-                "Under kvlab.apply, pass no cache, a kvlab.PagedCache, or the cache that the last call returned.",
-            )
-            _replaced[foreign] = None
-        if keep or foreign is not None:
-            return LiveCache(model, plan, prefill)
+    def begin(self, batch: int, count: int) -> None:
+        self.broken = True
+        self.batch.begin(np.ones((batch, count), bool) if self.real is None else self.real.cpu().numpy())
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        """Make these sequences the batch. Only the block tables change, so repeats of a sequence share its pages."""
+        self.check_whole()
+        if self.batch.layers:
+            count, chosen = len(self.batch.real), torch.as_tensor(beam_idx).cpu()
+            chosen = chosen.nonzero()[:, 0] if chosen.dtype == torch.bool and len(chosen) == count else chosen
+            sound = chosen.ndim == 1 and len(chosen) and chosen.dtype in (torch.int32, torch.int64)
+            require(sound and -count <= chosen.min() <= chosen.max() < count, f"Choose some of the {count} sequences.")
+            super().reorder_cache(chosen % count)
+            self.batch.select((chosen % count).numpy())
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.reorder_cache(indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.reorder_cache(torch.arange(len(self.batch.real)).repeat_interleave(repeats))
+
+    def activate_past_recording(self, **options: Any) -> None:
+        """Keep what `crop` needs to take back the coming passes. Assisted decoding calls it."""
+        self.record()
+        super().activate_past_recording(**options)
+
+    def record(self) -> None:
         require(
-            prefill == "stored", "With prefill='exact' a single pass never reads the cache, so it would show no drift."
+            self.prefill == "stored" or self.batch.real.size,
+            "With prefill='exact', tokens drafted in the first pass would not read the cache. Feed the prompt first.",
         )
-        return ReaderCache(model.config, plan.layout, lambda: OnePassReader(plan), each_alone=padded)
+        self.batch.record()
 
-
-_routers: WeakKeyDictionary[Any, _Router] = WeakKeyDictionary()
-_replaced: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
-
-
-def _router(model: Any) -> _Router:
-    if model not in _routers:
-        # A deep copy of a model brings these hooks along without a router.
-        for hooks in (model._forward_pre_hooks, model._forward_hooks):
-            for key in [key for key, hook in hooks.items() if hook in (_before, _after)]:
-                del hooks[key]
-        _routers[model] = _Router(model)
-    return _routers[model]
-
-
-def _before(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return _routers[model].before(model, args, kwargs) if model in _routers else None
-
-
-def _after(model: Any, args: tuple[Any, ...], output: Any) -> None:
-    if model in _routers:
-        _routers[model].after(output)
-
-
-@contextmanager
-def applied(model: Any, plan: Plan, prefill: Prefill = "stored") -> Iterator[None]:
-    """Within the block, every call of `model` runs under `plan`."""
-    router = _router(model)
-    require(router.applied is None, "A policy is already applied to this model. Leave that block first.")
-    _check_prefill(prefill)
-    router.applied, router.longest = (plan, prefill), 0
-    guard = model.base_model.register_forward_pre_hook(router.refuse_bypass)
-    try:
-        yield
-    finally:
-        guard.remove()
-        router.applied = None
-        router.after(None)
-    recents = [stage.recent for group in plan.all_groups() for stage in group.stages]
-    if recents and not plan.schedule.units(router.longest, min(recents)):
-        log.warning(
-            "The policy stored no token, so it changed nothing: the longest sequence had %d. "
-            "Use longer inputs, or lower policy.recent or policy.page_size.",
-            router.longest,
+    def crop(self, tokens_to_remove: int) -> None:
+        """Drop the last so many tokens, given as a negative number. A positive one is the length to keep."""
+        self.check_whole()
+        held, asked = self.batch.real.shape[1], int(tokens_to_remove)
+        slots = min(asked, held) if asked > 0 else held + asked
+        require(slots >= 0, f"The cache holds {held} tokens, so it cannot drop {-asked}.")
+        self.batch.check_crop(slots)
+        recorded = all(layer.record_past for _, layer in self._recurrent_layers(self))
+        require(
+            recorded or slots == held,
+            "This model's recurrent layers cannot go back. Call activate_past_recording() before the passes to undo.",
         )
+        if recorded and held:
+            super().crop(slots - held)
+        self.batch.crop(slots)
+
+    def adopt(self, other: Any, mask: Tensor | None) -> None:
+        """Fill this empty cache from a transformers cache, which is left as it is."""
+        plain = isinstance(other, DynamicCache) and not isinstance(other, ReaderCache)
+        require(plain, f"A PagedCache is made from a transformers DynamicCache, not a {type(other).__name__}.")
+        cached = self.layout.cached
+        filled = cached[-1].index < len(other.layers) and other.get_seq_length(cached[0].index)
+        require(filled, "That cache is empty, or lacks some of this model's layers. Run the model with it first.")
+        shape = len(other.layers[cached[0].index].keys), int(filled)
+        real = torch.ones(shape, dtype=torch.bool) if mask is None else mask.bool().cpu()
+        require(real.shape == shape, f"attention_mask must be {list(shape)}, as that cache is, not {list(real.shape)}.")
+        self.batch.begin(real.numpy())
+        for layer in cached:
+            own = other.layers[layer.index]
+            self.batch.feed(layer.index, *self._all_tokens(layer, own, real))
+        self.restore(self.recurrent_states(other))
+
+    def recurrent_states(self, cache: Any = None) -> dict[str, Tensor]:
+        """What a hybrid model's other layers hold, in this cache or in `cache`, by `layer.kind.number`."""
+        return {
+            f"{index}.{kind}.{number}": state[..., -layer.conv_kernel_size[number] :] if kind == "conv" else state
+            for index, layer in self._recurrent_layers(self if cache is None else cache)
+            for kind in _STATES
+            for number, state in getattr(layer, f"{kind}_states").items()
+            if state is not None
+        }
+
+    def restore(self, states: Mapping[str, Tensor]) -> None:
+        """Bring transformers' side of a new cache in step with `batch`."""
+        for name, state in states.items():
+            index, kind, number = name.split(".")
+            getattr(self, f"update_{kind}_state")(state, int(index), state_idx=int(number))
+        for layer in self.layers:
+            if isinstance(layer, Counter):
+                layer.count = self.batch.real.shape[1]
+            elif hasattr(layer, "cumulative_length_linear"):
+                layer.cumulative_length_linear.fill_(self.batch.real.shape[1])
+
+    def _all_tokens(self, layer: Layer, own: Any, real: Tensor) -> list[Tensor]:
+        """Another cache's keys and values, with zeros for those that have left a sliding window."""
+        shapes = [[len(real), layer.kv_heads, channels] for channels in (layer.k_channels, layer.v_channels)]
+        fits = own.get_seq_length() == real.shape[1] and own.keys.dtype == self.owner.dtype
+        fits = fits and shapes == [[*x.shape[:2], x.shape[3]] for x in (own.keys, own.values)]
+        require(fits, f"Layer {layer.index} of that cache has other sizes or another dtype than this model gives.")
+        gone, schedule = real.shape[1] - own.keys.shape[2], self.plan.schedule
+        needed = window_start(real.sum(1) + 1, layer.window)
+        if any(stage.codec.traits.spans_tokens for group in self.plan.groups[layer.index] for stage in group.stages):
+            needed = needed.minimum(schedule.start(schedule.units(needed)))
+        require(
+            (real[:, :gone].sum(1) <= needed).all(),
+            f"Layer {layer.index} of that cache has dropped tokens that this policy's pages need. Fill one that "
+            "keeps them all: DynamicCache(), without a config.",
+        )
+        self.batch.fewest_slots = real.shape[1] if gone else self.batch.fewest_slots
+        return [padding_last(torch.nn.functional.pad(x, (0, 0, gone, 0)), real) for x in (own.keys, own.values)]
+
+    def _new_reader(self) -> LiveReader:
+        return LiveReader(self.batch, sys.maxsize if self.prefill == "exact" else 0)
+
+    @staticmethod
+    def _recurrent_layers(cache: Any) -> Iterator[tuple[int, Any]]:
+        return ((index, layer) for index, layer in enumerate(cache.layers) if hasattr(layer, "conv_states"))

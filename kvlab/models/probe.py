@@ -11,7 +11,8 @@ from kvlab.errors import InputError, require
 from kvlab.layout import Layer, Layout
 from kvlab.models.backend import is_out_of_memory
 from kvlab.models.configs import CACHE_ARGUMENT, check_layer_types
-from kvlab.models.hooks import Call, HookedCache, attention_named, hooked, text_configs
+from kvlab.models.hooks import Call, HookedCache, hooked, text_configs
+from kvlab.models.private import attention_named, uses_attention_interface
 from kvlab.numerics.rope import Rope
 
 
@@ -60,7 +61,7 @@ def _observe(model: Any, length: int) -> Layout:
     config, configs = model.config.get_text_config(decoder=True), text_configs(model)
     device = "cpu" if model.device.type == "meta" else model.device  # offloaded weights are on meta between passes
     check_layer_types(config)
-    require(model._can_set_attn_implementation(), "It does not use transformers' AttentionInterface.")
+    require(uses_attention_interface(model), "It does not use transformers' AttentionInterface.")
 
     def watch(ids: Tensor, **inputs: Tensor) -> tuple[_Watcher, Tensor]:
         watcher = _Watcher(model.config)

@@ -2,11 +2,12 @@
 
 import importlib.util
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
-from transformers import QuantizedCache
+from transformers import DynamicCache, QuantizedCache
 
-from kvlab.models.configs import CACHE_ARGUMENT
+from kvlab.models.decoding import last_logits
 from kvlab.models.model import Model
 
 # For each backend of QuantizedCache, its package and the axis that transformers' documentation advises.
@@ -17,6 +18,12 @@ def plain_forward(model: Model, ids: Tensor, scored: Tensor) -> Tensor:
     """The logits at the `scored` positions of one window, `[scored, vocabulary]`."""
     ids, scored = ids.to(model.device), scored.to(model.device)
     return model.hf(input_ids=ids[None], logits_to_keep=scored, use_cache=False).logits[0]
+
+
+def filled_cache(model: Model, ids: Tensor) -> Any:
+    cache = DynamicCache(config=model.hf.config)
+    last_logits(model, cache, ids)
+    return cache
 
 
 def quantized_cache_backends() -> list[str]:
@@ -35,8 +42,7 @@ def step_quantized_cache(model: Model, ids: Tensor, scored: Tensor, backend: str
     """
     axis, ids, first = _BACKENDS[backend][1], ids[None].to(model.device), int(scored[0])
     cache = QuantizedCache(backend, model.hf.config, nbits=4, axis_key=axis, axis_value=axis)
-    options = {CACHE_ARGUMENT: cache, "use_cache": True, "logits_to_keep": 1}
     if first:
-        model.hf(input_ids=ids[:, :first], **options)
+        last_logits(model, cache, ids[:, :first])
     for position in range(first, int(scored[-1]) + 1):
-        yield model.hf(input_ids=ids[:, position : position + 1], **options).logits[0, -1]
+        yield last_logits(model, cache, ids[:, position : position + 1])[0]

@@ -1,7 +1,8 @@
 """float32 matrix products on a CPU with AVX-512, through oneDNN.
 
 torch sends them to MKL, which runs at half speed on AMD's processors. oneDNN, which torch also ships, does not. Both
-add up in float32, and differ only in the order of the sums.
+add up in float32, and differ only in the order of the sums. The operator is private, since no public one takes plain
+float32 tensors to oneDNN; a torch without it uses MKL.
 
 oneDNN compiles a kernel for each shape and keeps it, at about half a megabyte. Use it only where shapes recur.
 """

@@ -1,22 +1,23 @@
 """When a token is stored.
 
-A `length` is the number of tokens that a query can see: its position plus one. It may be an int or a tensor.
+A `length` is the number of tokens that a query can see: its position plus one. It may be an int or an array.
 """
 
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
+from numpy import ndarray
 from torch import Tensor
 
-Length = TypeVar("Length", int, Tensor)
+Length = TypeVar("Length", int, Tensor, ndarray)
 
 
 def at_least(value: Length, floor: int) -> Length:
-    return max(value, floor) if isinstance(value, int) else value.clamp_min(floor)
+    return max(value, floor) if isinstance(value, int) else value.clip(min=floor)
 
 
 def at_most(value: Length, ceiling: int) -> Length:
-    return min(value, ceiling) if isinstance(value, int) else value.clamp_max(ceiling)
+    return min(value, ceiling) if isinstance(value, int) else value.clip(max=ceiling)
 
 
 def window_start(length: Length, window: int | None) -> Length:

@@ -4,7 +4,7 @@ import platform
 import re
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,22 +17,27 @@ from kvlab.errors import InputError, require
 from kvlab.files.disk import hash_json
 from kvlab.jobs.job import Runner
 from kvlab.measure.benchmarks.codecs import codec_tasks, default_codecs, small_site
+from kvlab.measure.benchmarks.decoding import time_decoding
 from kvlab.measure.benchmarks.peers import time_llama_perplexity, time_quantized_cache
 from kvlab.measure.benchmarks.stages import FIXED_POLICIES, stage_tasks
 from kvlab.measure.benchmarks.timing import Row, measure
+from kvlab.measure.calibration import ready_plan
 from kvlab.measure.context import Context
 from kvlab.measure.outcome import Outcome, protocol_columns
 from kvlab.measure.reference import reference_trace
-from kvlab.policies.plan import make_plan
+from kvlab.policies.plan import Plan
+from kvlab.policies.policy import Policy
 from kvlab.results.report.plots.speed import speed
 from kvlab.results.report.plots.style import encode
 from kvlab.results.report.speed import ratio_table, speed_text
 
-Part = Literal["codecs", "stages", "peers"]
+Part = Literal["codecs", "stages", "peers", "decoding"]
 _USES = ("model", "data", "mode", "policy", "calibration", "sample", "cache")
-_KEYS: dict[Part, tuple[str, ...]] = {
+_KEYS: dict[str, tuple[str, ...]] = {
     "codecs": ("bench.codecs", "bench.values"),
-    "stages": (*_USES, "backend.dtype", "backend.batch_size", "backend.device_map"),
+    "stages": ("mode", "policy", "sample", "cache", "backend.batch_size"),
+    "stages or decoding": ("model", "data", "calibration", "backend.dtype", "backend.device_map"),
+    "decoding": ("bench.batch", "bench.presets"),
     "peers": ("bench.peer_repeats", "bench.llama_perplexity", "bench.gguf"),
 }
 
@@ -44,20 +49,22 @@ class Bench(Runner):
     resumable = False
     tabulated = False
 
-    parts: tuple[Part, ...] = ("codecs", "stages", "peers")
+    parts: tuple[Part, ...] = ("codecs", "stages", "peers", "decoding")
     repeats: int = 5
     peer_repeats: int = 3
     codecs: tuple[Codec, ...] | None = None
     values: int = 2**22
     llama_perplexity: Path | None = None
     gguf: Path | None = None
+    batch: int = 8  # sequences that decode together
+    presets: tuple[Policy, ...] = ()  # the policies that they decode under
 
     def __post_init__(self) -> None:
-        require(self.parts, "parts is empty. Choose from codecs, stages and peers.")
+        require(self.parts, "parts is empty. Choose from codecs, stages, peers and decoding.")
         require("stages" in self.parts or "peers" not in self.parts, "peers are set against the stages. Add stages.")
         require(
-            min(self.repeats, self.peer_repeats, self.values) >= 1,
-            "repeats, peer_repeats and values must be 1 or more.",
+            min(self.repeats, self.peer_repeats, self.values, self.batch) >= 1,
+            "repeats, peer_repeats, values and batch must be 1 or more.",
         )
         names = [codec_text(codec) for codec in self.codecs or ()]
         require(self.codecs is None or 0 < len(names) == len(set(names)), "codecs must list one or more, each once.")
@@ -69,7 +76,7 @@ class Bench(Runner):
     def prepare(self, context: Context) -> Mapping[str, Any]:
         settings = context.settings
         for part, keys in _KEYS.items():
-            for key in keys if part not in self.parts else ():
+            for key in () if set(part.split()) & set(self.parts) else keys:
                 require(not settings.was_given(key), f"{key} has no effect unless bench.parts has {part}. Remove it.")
         for codec in self.codecs or ():
             small_site(codec)
@@ -80,22 +87,30 @@ class Bench(Runner):
                 settings.data.name != "chat" and settings.data.score_from in (None, settings.data.window // 2),
                 "llama-perplexity scores the second half of each window of plain text. Use the same here.",
             )
-        return context.input_hashes() | context.check_policy() if "stages" in self.parts else {}
+        return context.input_hashes() | context.check_policy() if self._needs_model else {}
 
     def run(self, context: Context) -> Sequence[Outcome]:
         rows: list[Row] = []
         notes: list[str] = []
         # The stages go first, so that their peak memory holds nothing left by the rest.
         if "stages" in self.parts:
-            fixed = _usable_policies(context, notes)
+            fixed = _usable_plans(context, FIXED_POLICIES, notes, "The")
             with reference_trace(context, context.corpus, "qkv") as trace:
                 rows += measure(stage_tasks(context, trace, fixed), self.repeats, context.device)
         if "peers" in self.parts:
             rows += self._time_peers(context, notes)
+        if "decoding" in self.parts:
+            plans = _usable_plans(context, {each.name: each for each in self.presets}, notes, "Decoding under")
+            rows += time_decoding(context, list(plans.values()), self.batch, self.repeats)
         if "codecs" in self.parts:
-            tasks = list(codec_tasks(self.codecs or default_codecs(), self.values, context.device))
-            rows += measure(tasks, self.repeats, context.device, primed=True)
+            # Each runs once untimed, or it would pay to get back the memory that the one before it gave to the system.
+            tasks = codec_tasks(self.codecs or default_codecs(), self.values, context.device)
+            rows += measure([replace(task, set_up=task.run) for task in tasks], self.repeats, context.device)
         return [self._outcome(context, pd.DataFrame(rows), notes)]
+
+    @property
+    def _needs_model(self) -> bool:
+        return "stages" in self.parts or "decoding" in self.parts
 
     @property
     def _program(self) -> str:
@@ -113,7 +128,7 @@ class Bench(Runner):
     def _outcome(self, context: Context, table: pd.DataFrame, notes: list[str]) -> Outcome:
         settings, threads, ratios = context.settings, torch.get_num_threads(), ratio_table(table)
         machine = f"{_processor()}, {settings.backend.describe()}, {threads} thread(s), torch {torch.__version__}"
-        title = f"{protocol_columns(context)['protocol_text']}; {machine}" if "stages" in self.parts else machine
+        title = f"{protocol_columns(context)['protocol_text']}; {machine}" if self._needs_model else machine
         plot = context.scratch / "bench.png"
         plot.write_bytes(encode(speed(table, title), "png"))
         where = f"Every timing: {settings.out / 'bench.parquet'}\nPlot: {settings.out / plot.name}"
@@ -124,15 +139,13 @@ class Bench(Runner):
         return Outcome({**summary, "remarks": notes}, tables, {plot.name: plot}, "\n\n".join(filter(None, blocks)))
 
 
-def _usable_policies(context: Context, notes: list[str]) -> list[str]:
-    usable = []
-    for name, policy in FIXED_POLICIES.items():
+def _usable_plans(context: Context, policies: Mapping[str, Policy], notes: list[str], what: str) -> dict[str, Plan]:
+    usable = {}
+    for name, policy in policies.items():
         try:
-            make_plan(policy, context.layout)
+            usable[name] = ready_plan(context, context.settings.model.complete(policy))
         except InputError as error:
-            notes.append(f"The {name} is absent: {error}")
-        else:
-            usable.append(name)
+            notes.append(f"{what} {name} is absent: {error}")
     return usable
 
 

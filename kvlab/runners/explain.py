@@ -8,8 +8,9 @@ from itertools import groupby
 from typing import Any
 
 import pandas as pd
+import torch
 
-from kvlab.cache.accounting import exact_bytes_at, group_bytes_at
+from kvlab.cache.accounting import exact_bytes_at, held_bytes
 from kvlab.cache.sizing import unit_bytes_range
 from kvlab.cache.tables import load_tables
 from kvlab.codecs.specs import codec_text
@@ -65,7 +66,8 @@ class Explain(Runner):
 
     def _group_bytes(self, plan: Plan, group: HeadGroup) -> tuple[float, float]:
         ranges = [unit_bytes_range(plan, group, stage) or (math.nan, math.nan) for stage in group.stages]
-        least, most = (group_bytes_at(plan.schedule, group, [r[end] for r in ranges], self.context) for end in (0, 1))
+        length = torch.tensor([self.context])
+        least, most = (sum(held_bytes(plan.schedule, group, length, [r[end] for r in ranges])) for end in (0, 1))
         return least, most
 
     def _memory_lines(self, least: float, most: float, exact: int) -> list[str]:

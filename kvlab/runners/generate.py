@@ -97,7 +97,7 @@ class Generate(Runner):
         model, written = context.model, []
         stops = stop_tokens(model, context.tokenizer)
         for prompt in progress(prompts, "generating", "prompt"):
-            cache = LiveCache(model.hf, plan, context.settings.prefill)
+            cache = LiveCache(model.hf, plan, context.settings.prefill, keep_decoded=True)
             written.append((greedy(model, cache, prompt, self.new_tokens, stops), cache.nbytes_16bit))
         return written
 

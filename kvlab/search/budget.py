@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from kvlab.cache.accounting import EXACT_BYTES, Ledger, exact_tokens, held_units, values_held
+from kvlab.cache.accounting import Ledger, held_bytes, values_held
 from kvlab.layout import Layer, Layout
 from kvlab.policies.plan import HeadGroup
 from kvlab.policies.schedule import Schedule
@@ -47,26 +47,18 @@ class BitCounter:
         """The bits per value that one byte held adds."""
         return 8 / sum(map(self.values, self.layout.cached))
 
-    def held(self, schedule: Schedule, group: HeadGroup) -> tuple[float, list[float]]:
-        """The bytes of a group's exact tokens, and how many tokens each of its stages holds."""
-        spans = held_units(schedule, group, self.lengths)
-        stored = [float((stop - first).clamp_min(0).double().mean()) * schedule.unit for first, stop in spans]
-        exact = float(exact_tokens(schedule, group, self.lengths).double().mean())
-        return exact * len(group.heads) * group.channels * EXACT_BYTES, stored
-
-    def group_bytes(self, schedule: Schedule, group: HeadGroup, token_bytes: Sequence[float]) -> float:
-        """Given the size of a token in each stage."""
-        exact, stored = self.held(schedule, group)
-        return exact + sum(
-            count * size * (1 if stage.codec.traits.fixed_rate else 1 + self.margin)
-            for stage, count, size in zip(group.stages, stored, token_bytes, strict=True)
-            if count
-        )
+    def group_bytes(self, schedule: Schedule, group: HeadGroup, token_bytes: Sequence[float]) -> list[float]:
+        """The bytes of a group's exact tokens and of each stage, given the size of a token in each."""
+        sizes = [
+            size * schedule.unit * (1 if stage.codec.traits.fixed_rate else 1 + self.margin)
+            for stage, size in zip(group.stages, token_bytes, strict=True)
+        ]
+        return [size / len(self.lengths) for size in held_bytes(schedule, group, self.lengths, sizes)]
 
     def bits(self, ledger: Ledger) -> float:
         """If pages are of the mean size that `ledger` saw."""
         schedule = ledger.plan.schedule
         return self.bits_per_byte * sum(
-            self.group_bytes(schedule, group, [size / schedule.unit for size in ledger.unit_bytes(group)])
+            sum(self.group_bytes(schedule, group, [size / schedule.unit for size in ledger.unit_bytes(group)]))
             for group in ledger.plan.all_groups()
         )

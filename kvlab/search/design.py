@@ -90,15 +90,14 @@ class Designer:
             return Option(size, kl, ((kind, (codecs * len(recents))[: len(recents)]),))
 
         group = HeadGroup(layer, kind, tuple(range(layer.kv_heads)), ())
-        options = [option(self._counter.held(schedule, group)[0], 0.0, Exact())]
+        options = [option(self._counter.group_bytes(schedule, group, [])[0], 0.0, Exact())]
         grids = BY_TOKEN, replace(schedule, sink=1)
         offers = [offer for offer in self._offers[layer.index, kind] if offer.candidate.grid in grids]
         reached = [recent for recent in recents if layer.window is None or recent < layer.window]
         if not (offers and reached):
             return options
-        exact, stored = self._counter.held(
-            schedule, replace(group, stages=tuple(Stage(0, r, Exact()) for r in reached))
-        )
+        staged = replace(group, stages=tuple(Stage(0, recent, Exact()) for recent in reached))
+        exact, *stored = self._counter.group_bytes(schedule, staged, [1] * len(reached))  # so `stored` counts tokens
         by_age = []
         for recent in reached:
             weights = self._gradients.age_weights(schedule, recent)

@@ -127,7 +127,7 @@ class Selector:
         schedule, size, kl = plan.schedule, 0.0, 0.0
         for group in plan.groups[index]:
             prices = [pricer.price(group, stage.codec, schedule, plan.policy.seed) for stage in group.stages]
-            size += self.counter.group_bytes(schedule, group, [price.token_bytes for price in prices])
+            size += sum(self.counter.group_bytes(schedule, group, [price.token_bytes for price in prices]))
             for stage, price in zip(group.stages, prices, strict=True):
                 kl += float(price.by_age(schedule.sink) @ pricer.gradients.age_weights(schedule, stage.recent))
         return size, kl

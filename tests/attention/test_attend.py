@@ -5,7 +5,8 @@ import torch
 
 from kvlab.attention import attend as kernels
 from kvlab.attention.scoring import Scoring
-from kvlab.attention.views import AgeRange, View
+from kvlab.attention.views import View
+from kvlab.attention.visibility import AgeRange
 from kvlab.cache.storing import TokenSpan
 from kvlab.policies.schedule import Schedule
 

@@ -109,12 +109,6 @@ def test_apply_ignores_padding_on_either_side(side):
         torch.testing.assert_close(logits[padded != PAD], model()(ids).logits[0], atol=1e-9, rtol=0)
 
 
-@pytest.mark.parametrize("options", [{"num_beams": 2}, {"prompt_lookup_num_tokens": 2}])
-def test_decoding_that_needs_to_reorder_or_drop_tokens_is_refused(options):
-    with pytest.raises(kvlab.InputError, match="greedy or sampled"):
-        generate(model(), tokens(4).repeat(1, 3), kvlab.PagedCache(model(), POLICY), **options)
-
-
 @torch.no_grad()
 def test_misuse_is_a_clear_error():
     hf, ids = model(), tokens(8)

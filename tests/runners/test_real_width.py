@@ -24,7 +24,7 @@ JOBS = {
     "retrieval": "policy=kivi retrieval.tasks=[passkey] retrieval.lengths=[256] retrieval.depths=[0.5]",
     "shortlist": TEXT,
     "weights": f"{TEXT} weights.reference=wide",
-    "bench": f"{TEXT} bench.parts=[stages] bench.repeats=1",
+    "bench": f"{TEXT} bench.parts=[stages,decoding] bench.repeats=1",
 }
 # In a process of its own, since the fault that this guards against can hang, and threads would upset tests that fork.
 SCRIPT = """

@@ -1,6 +1,6 @@
 """The stages of `evaluate`, and the plain forward passes that they are set against."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +18,7 @@ from kvlab.measure.settings import Measure
 from kvlab.models.stock import plain_forward
 from kvlab.policies.basic import UniformPolicy
 from kvlab.policies.engines.llamacpp import LlamaCppPolicy
-from kvlab.policies.plan import Plan, make_plan
+from kvlab.policies.plan import Plan
 from kvlab.policies.policy import Policy
 from kvlab.results.report import speed
 from kvlab.traces.trace import Trace
@@ -31,7 +31,7 @@ FIXED_POLICIES: dict[str, Policy] = {
 }
 
 
-def stage_tasks(context: Context, trace: Trace, fixed: Sequence[str]) -> list[Task]:
+def stage_tasks(context: Context, trace: Trace, fixed: Mapping[str, Plan]) -> list[Task]:
     """The stages under the job's policy, and the perplexity pass under each of the `fixed` policies."""
     model, corpus, settings = context.model, context.corpus, context.settings
     # The yardstick is measured once for all the jobs of a sweep, so it is no part of a job's cost.
@@ -65,6 +65,6 @@ def stage_tasks(context: Context, trace: Trace, fixed: Sequence[str]) -> list[Ta
         "attention": partial(run, "attention"),
         "logits": partial(run, "logits"),
         speed.EVALUATE: partial(run, "pages", "attention", "logits"),
-        **{name: partial(drift, make_plan(FIXED_POLICIES[name], model.layout)) for name in fixed},
+        **{name: partial(drift, own) for name, own in fixed.items()},
     }
     return [Task("stages", name, "window", len(corpus.windows), call) for name, call in calls.items()]

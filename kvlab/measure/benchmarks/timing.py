@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import psutil
@@ -18,7 +19,7 @@ _SAMPLE_SECONDS = 0.002
 
 @dataclass(frozen=True)
 class Task:
-    """One thing to time. `work` is how many values or windows a call of `run` gets through."""
+    """One thing to time. `work` is how many values, windows or steps a call of `run` gets through."""
 
     part: str
     name: str
@@ -26,6 +27,7 @@ class Task:
     work: int
     run: Callable[[], object]
     warm_up: Callable[[], object] | None = None  # a shorter call than `run`
+    set_up: Callable[[], object] | None = None  # an untimed call before each timed one
 
 
 class MemoryWatch(threading.Thread):
@@ -58,18 +60,17 @@ def row(part: str, name: str, step: str, work: int, repeat: int, seconds: float,
     return {"part": part, "name": name, "step": step, "work": work, "repeat": repeat, **times, "peak_bytes": peak}
 
 
-def measure(tasks: Sequence[Task], repeats: int, device: torch.device, primed: bool = False) -> list[Row]:
+def measure(tasks: Sequence[Task], repeats: int, device: torch.device) -> list[Row]:
     """Warm each task up, then time them in rounds, so that a change in the machine's load falls on all alike.
 
-    Memory is watched during the warm-up alone, since watching takes time. If `primed`, an untimed call goes before
-    each timed one: a short task would otherwise pay to get back the memory that the one before it gave to the system.
+    Memory is watched during the warm-up alone, since watching takes time.
     """
     peaks = [_peak_bytes(task.warm_up or task.run, device) for task in tasks]
     rows = []
     for repeat in progress(range(repeats), "timing", "round"):
         for task, peak in zip(tasks, peaks, strict=True):
-            if primed:
-                task.run()
+            if task.set_up:
+                task.set_up()
             _synchronize(device)
             wall, cpu = time.perf_counter(), time.process_time()
             task.run()
@@ -88,6 +89,17 @@ def _peak_bytes(run: Callable[[], object], device: torch.device) -> int:
     with MemoryWatch() as watch:
         run()
     return watch.peak
+
+
+def tensor_bytes(run: Callable[[], object], device: torch.device) -> int:
+    """The most that the tensors made by `run` take at once. A process's resident memory is too coarse to show it."""
+    if device.type == "cuda":
+        before = torch.cuda.memory_allocated(device)
+        return _peak_bytes(run, device) - before
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        run()
+    events = sorted(profile.events() or (), key=lambda event: event.time_range.start)
+    return max(accumulate(event.self_cpu_memory_usage for event in events))
 
 
 def _synchronize(device: torch.device) -> None:

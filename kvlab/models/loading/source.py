@@ -32,6 +32,7 @@ from kvlab.files.text import read_json
 from kvlab.models.backend import Backend
 from kvlab.models.loading import dequantized, tiny
 from kvlab.models.loading.placement import Footprint, footprint, place_model
+from kvlab.models.private import hub_revision
 from kvlab.policies.policy import Policy
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
@@ -64,7 +65,7 @@ class ModelSource:
         name = model.name_or_path
         if not name:
             return None
-        return cls(name, None if Path(name).exists() else getattr(model.config, "_commit_hash", None))
+        return cls(name, None if Path(name).exists() else hub_revision(model))
 
     @property
     def label(self) -> str:

@@ -13,6 +13,7 @@ Q4_0_PASS, LLAMACPP_PASS, PAGED_PASS = (f"perplexity pass, {name}" for name in (
 LLAMA_PERPLEXITY, STEPPING = "llama-perplexity", "stepping QuantizedCache"
 GGUF_TYPES = ("q4_0", "q8_0")
 GGUF_NAME, KVLAB_GGML_NAME = "gguf {}, rows of ", "kvlab.ggml {}"
+PLAIN_STEP, _KEPT = "step, DynamicCache", ", keep_decoded"
 _FIRST_JOB = f"{CAPTURE} and {EVALUATE}"
 
 
@@ -42,8 +43,12 @@ RATIOS = (
 )
 
 
+def step_name(policy: str, keep_decoded: bool) -> str:
+    return f"step, {policy}{_KEPT * keep_decoded}"
+
+
 def costs(bench: pd.DataFrame, clock: str = "seconds") -> pd.DataFrame:
-    """By name, the `median`, `min` and `max` over rounds of the time for one value or window, all steps together."""
+    """By name, the `median`, `min` and `max` over rounds of the time for one unit of work, all steps together."""
     each = bench.assign(cost=bench[clock] / bench["work"])
     first = each[each["name"].isin([CAPTURE, EVALUATE])].assign(name=_FIRST_JOB)
     rounds = pd.concat([each, first]).groupby(["name", "repeat"], sort=False)["cost"].sum()
@@ -53,7 +58,8 @@ def costs(bench: pd.DataFrame, clock: str = "seconds") -> pd.DataFrame:
 def ratio_table(bench: pd.DataFrame, clock: str = "seconds") -> pd.DataFrame:
     """Each ratio of medians, between the ratios of the extremes. It is NaN where only one of its sides was timed."""
     cost, rows = costs(bench, clock), []
-    for ratio in RATIOS:
+    steps = [name for name in bench.loc[bench["part"] == "decoding", "name"].unique() if name != PLAIN_STEP]
+    for ratio in (*RATIOS, *(Ratio(name, PLAIN_STEP, 1.3 if name.endswith(_KEPT) else None) for name in steps)):
         of, to = (_fastest(cost, name) for name in (ratio.of, ratio.to))
         if of is None and to is None:
             continue
@@ -83,10 +89,14 @@ def speed_text(bench: pd.DataFrame, ratios: pd.DataFrame) -> str:
             for name in codecs["name"].unique()
         ]
         blocks.append(table_text([["codec", "encode, million values a second", "decode"], *rows], markdown=True))
-    if len(windows := bench[bench["part"] != "codecs"]):
+    if len(windows := bench[bench["step"] == "window"]):
         cost, peaks = costs(windows), windows.groupby("name", sort=False)["peak_bytes"].max()
         rows = [[name, _spread(*cost.loc[str(name)]), f"{peak / 1e9:.2f}"] for name, peak in peaks.items()]
         blocks.append(table_text([["stage", "seconds a window", "peak GB"], *rows], markdown=True))
+    if len(steps := bench[bench["part"] == "decoding"]):
+        cost, peaks = 1000 * costs(steps), steps.groupby("name", sort=False)["tensor_bytes"].max()
+        rows = [[name, _spread(*cost.loc[str(name)]), f"{peak / 1e6:.1f}"] for name, peak in peaks.items()]
+        blocks.append(table_text([["decoding", "ms a step", "peak MB of the cache and a step"], *rows], markdown=True))
     if len(ratios):
         headings = ["time of", "over time of", "ratio", "target on SmolLM2-135M"]
         blocks.append(table_text([headings, *map(_ratio_cells, ratios.to_numpy())], markdown=True))

@@ -13,11 +13,9 @@ _ROW_INCHES, _PANEL_INCHES = 0.2, 0.9
 def speed(bench: pd.DataFrame, title: str) -> Figure:
     """A dot for each median, on a line from the least to the most."""
     bench = shown(bench)
-    codecs, windows = bench[bench["part"] == "codecs"], bench[bench["part"] != "codecs"]
-    both = {
-        "million values a second": codecs.assign(figure=codecs["work"] / codecs["seconds"] / 1e6),
-        "seconds a window": windows.assign(figure=windows["seconds"] / windows["work"]),
-    }
+    codecs, timed = bench[bench["part"] == "codecs"], bench.assign(figure=bench["seconds"] / bench["work"])
+    both = {"million values a second": codecs.assign(figure=codecs["work"] / codecs["seconds"] / 1e6)}
+    both |= {f"seconds a {step}": timed[timed["step"] == step] for step in ("window", "step")}
     tables = {unit: rows for unit, rows in both.items() if len(rows)}
     heights = [_ROW_INCHES * rows["name"].nunique() + _PANEL_INCHES for rows in tables.values()]
     with styled():

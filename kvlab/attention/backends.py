@@ -1,0 +1,72 @@
+"""The ways to attend a block of queries: torch's fused kernel, oneDNN a head at a time, and plain tensor operations."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from kvlab.attention.scoring import Scoring, grouped_matmul
+from kvlab.numerics.matmul import linear
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some consecutive queries and what they read, with an entry for each view that any of them needs."""
+
+    queries: list[Tensor]
+    keys: list[Tensor]
+    values: Tensor  # the views side by side
+    # The columns that not every query reads, each with its mask: `[queries, columns]`, or `[batch, 1, ...]` of that.
+    partial_columns: list[tuple[slice, Tensor]]
+
+    def mask(self) -> Tensor:
+        """What each query reads."""
+        shape = self.partial_columns[0][1].shape[:-1] if self.partial_columns else (1,)
+        mask = self.values.new_ones(*shape, self.values.shape[2], dtype=torch.bool)
+        for columns, visible in self.partial_columns:
+            mask[..., columns] = visible
+        return mask
+
+
+def by_head(block: Block, scoring: Scoring) -> Tensor:
+    """One KV head at a time, so that its scores stay in the CPU's cache. torch's fused kernel would call MKL."""
+    keys = joined(block.keys, 2)
+    groups = (block.queries[0] * scoring.scale).unflatten(1, (keys.shape[1], -1))
+    hiding = [(columns, torch.where(visible, 0.0, -torch.inf)) for columns, visible in block.partial_columns]
+    outputs = []
+    for sequence in zip(groups, keys, block.values, strict=True):
+        for q, k, v in zip(*sequence, strict=True):
+            scores = linear(q, k)
+            for columns, bias in hiding:
+                scores[..., columns].add_(bias)
+            outputs.append(linear(torch.softmax(scores, -1, out=scores), v.T))
+    return torch.cat(outputs).unflatten(0, (len(keys), -1))
+
+
+def fused(block: Block, scoring: Scoring) -> Tensor:
+    mask = block.mask() if block.partial_columns else None
+    return sdpa(block.queries[0], joined(block.keys, 2), block.values, scoring, mask, causal=False)
+
+
+def unfused(block: Block, scoring: Scoring) -> Tensor:
+    scores = joined(list(map(scoring.scores, block.queries, block.keys)), -1).masked_fill(~block.mask(), -torch.inf)
+    weights = scoring.log_weights(scores)[..., : scores.shape[-1]].exp()
+    return grouped_matmul(weights, block.values.to(weights.dtype))
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, mask: Tensor | None, causal: bool) -> Tensor:
+    # The memory-efficient kernels need channels side by side, equal widths and, on a GPU, equal head counts.
+    width, channels = max(q.shape[-1], v.shape[-1]), v.shape[-1]
+    q, k, v = (torch.nn.functional.pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x for x in (q, k, v))
+    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+    if q.device.type != "cpu":
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    out = scaled_dot_product_attention(
+        q, k, v, mask, is_causal=causal, scale=scoring.scale, enable_gqa=q.shape[1] != k.shape[1]
+    )
+    return out[..., :channels]
+
+
+def joined(pieces: list[Tensor], axis: int) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)

@@ -1,0 +1,40 @@
+"""Which tokens a query reads. Its `length` is the number of tokens up to and including its own."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvlab.policies.schedule import Length, Schedule, at_least, at_most, window_start
+
+
+@dataclass(frozen=True)
+class AgeRange:
+    """The tokens that are at least `recent` old but not yet `until` old. `recent=None` starts at the query itself."""
+
+    schedule: Schedule
+    window: int | None
+    recent: int | None = None
+    until: int | None = None
+    sinks: bool = False  # the sink tokens instead, which never age
+
+    def span(self, length: Length) -> tuple[Length, Length]:
+        """The first token in the range and one past its last, for a query that sees `length` tokens."""
+        start, schedule = window_start(length, self.window), self.schedule
+        if self.sinks:
+            return start, at_most(length, schedule.sink)
+        oldest = length * 0 + schedule.sink if self.until is None else schedule.boundary(length, self.until)
+        stop = length if self.recent is None else schedule.boundary(length, self.recent)
+        return oldest + at_least(start - oldest, 0), stop
+
+    def mask(self, lengths: Tensor, start: int, stop: int) -> Tensor:
+        """`[..., stop - start]` for `lengths` by sequence, head and query: which of those tokens each reads."""
+        first, last = self.span(lengths[..., None])
+        tokens = torch.arange(start, stop, device=lengths.device)
+        return (tokens >= first) & (tokens < last)
+
+    def partial_columns(self, shortest: int, longest: int) -> list[tuple[int, int]]:
+        """The runs of tokens that the queries of these lengths do not all read in this range, though some may."""
+        (start, shared_stop), (shared_start, stop) = self.span(shortest), self.span(longest)
+        runs = [(start, shared_start), (shared_stop, stop)] if shared_start < shared_stop else [(start, stop)]
+        return [(first, last) for first, last in runs if first < last]

@@ -1,0 +1,89 @@
+"""What a batch of sequences holds in all its layers."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvlab.cache.accounting import EXACT_BYTES, exact_bytes_at
+from kvlab.cache.group import EXACT_STORES, GroupCache, Step
+from kvlab.cache.store import Indices
+from kvlab.cache.storing import DecodedGroup
+from kvlab.errors import require
+from kvlab.policies.plan import Plan
+
+
+class BatchCache:
+    """A slot is a column of the model's input. Padding takes a slot, but no position and no memory."""
+
+    def __init__(self, plan: Plan, keep_decoded: bool = False) -> None:
+        self.plan, self.keep_decoded = plan, keep_decoded
+        self.real: NDArray[np.bool_] = np.zeros((0, 0), bool)  # [batch, slots]: which hold a token
+        self.layers: dict[int, list[GroupCache]] = {}
+        self.step = Step(self.lengths, self.lengths)
+        self.fewest_slots = 0  # `crop` must leave so many, where the cache was made without its oldest tokens
+        self.passes_to_record = 0.0
+
+    @property
+    def lengths(self) -> Indices:
+        return self.real.sum(1)
+
+    def groups(self) -> Iterator[GroupCache]:
+        return (group for groups in self.layers.values() for group in groups)
+
+    def begin(self, real: NDArray[np.bool_]) -> None:
+        """Start a pass over new slots, `[batch, slots]`. Every layer must then be fed."""
+        if not self.layers:
+            self.real = np.zeros((len(real), 0), bool)
+            for index, groups in self.plan.groups.items():
+                self.layers[index] = [GroupCache(self.plan, group, len(real), self.keep_decoded) for group in groups]
+        require(
+            len(real) == len(self.real), f"The cache holds {len(self.real)} sequences, but the batch has {len(real)}."
+        )
+        before, self.real = self.lengths, np.hstack([self.real, real])
+        self.step = Step(before, self.lengths, self.passes_to_record > 0, self.step.recorded)
+        self.passes_to_record = max(self.passes_to_record - 1, 0)
+
+    def feed(self, index: int, k: Tensor, v: Tensor) -> list[DecodedGroup]:
+        """Take a layer's new tokens, `[batch, heads, tokens, channels]`, with each sequence's padding last."""
+        return [own.feed(own.group.gather(k, v).detach(), self.step) for own in self.layers[index]]
+
+    def record(self) -> None:
+        """Free nothing until the next `crop`, so that it can take back any token from now on."""
+        self.passes_to_record = math.inf
+
+    def select(self, sequences: Indices) -> None:
+        self.real = self.real[sequences]
+        for group in self.groups():
+            group.select(sequences)
+
+    def check_crop(self, slots: int) -> None:
+        require(
+            slots >= self.fewest_slots and all(group.holds(self.real[:, :slots].sum(1)) for group in self.groups()),
+            f"The cache cannot go back from {self.real.shape[1]} to {slots} tokens: some that it needs have since been "
+            "quantized, or have left a sliding window. Call activate_past_recording() before the passes to undo.",
+        )
+
+    def crop(self, slots: int) -> None:
+        """Go back to the first so many slots, if `check_crop` allows it."""
+        lengths, self.real = self.lengths, self.real[:, :slots]
+        for group in self.groups():
+            group.crop(lengths, self.lengths)
+        # Assisted decoding asks once, and then crops after every pass.
+        self.passes_to_record = float(self.step.recorded or self.passes_to_record > 0)
+
+    def nbytes(self, exact_bytes: int | None = None) -> int:
+        """The size of all pages, with exact tokens as they are held or at `exact_bytes` a value."""
+        return sum(
+            exact_bytes * x.numel() if exact_bytes and number < EXACT_STORES else x.nbytes
+            for group in self.groups()
+            for number, store in enumerate(group.stores)
+            for x in store.tensors()
+        )
+
+    @property
+    def bits_per_value(self) -> float:
+        whole = sum(exact_bytes_at(self.plan, int(length)) for length in self.lengths)
+        return 8 * EXACT_BYTES * self.nbytes(EXACT_BYTES) / whole if whole else math.nan

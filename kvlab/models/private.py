@@ -1,0 +1,28 @@
+"""Every private name of transformers that kvlab uses. pyproject.toml bounds its version."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def attention_named(configs: list[Any], name: str) -> Iterator[None]:
+    """`set_attn_implementation` walks and checks the whole model, which is too slow for every decoding step."""
+    before = [config._attn_implementation for config in configs]
+    try:
+        for config in configs:
+            config._attn_implementation_internal = name
+        yield
+    finally:
+        for config, previous in zip(configs, before, strict=True):
+            config._attn_implementation_internal = previous
+
+
+def uses_attention_interface(model: Any) -> bool:
+    """Nothing public tells this before a pass has failed in some other way."""
+    return bool(model._can_set_attn_implementation())
+
+
+def hub_revision(model: Any) -> str | None:
+    """The commit that a model was loaded from, which no public attribute gives."""
+    return getattr(model.config, "_commit_hash", None)

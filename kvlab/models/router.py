@@ -1,0 +1,158 @@
+"""Hooks on a user's model that switch its attention for the calls that a plan is in force for."""
+
+import inspect
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from transformers import Cache
+
+from kvlab.attention.readers import OnePassReader
+from kvlab.errors import require
+from kvlab.models.configs import CACHE_ARGUMENT
+from kvlab.models.hooks import Counter, ReaderCache, hooked, text_configs
+from kvlab.models.paged import LiveCache, Prefill, check_prefill
+from kvlab.policies.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+class _Router:
+    def __init__(self, model: Any) -> None:
+        self.applied: tuple[Plan, Prefill, bool] | None = None
+        self.longest = 0  # the longest sequence so far under `applied`
+        self._names = list(inspect.signature(model.forward).parameters)
+        self._configs = text_configs(model)
+        self._running: ReaderCache | None = None
+        self._stack = ExitStack()
+        if not hasattr(model, "kvlab_hooks"):  # a deep copy of a model brings the hooks along
+            model.register_forward_pre_hook(_before, with_kwargs=True)
+            model.register_forward_hook(_after, always_call=True)
+            model.kvlab_hooks = True
+
+    def before(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._stack.close()  # an interrupt skips the hook that would have done this
+        inputs = {**dict(zip(self._names, args, strict=False)), **kwargs}
+        given = [inputs.pop(name, None) for name in ("cache", "past_key_values")]
+        cache = next((item for item in given if isinstance(item, Cache)), None)
+        if not isinstance(cache, ReaderCache) and self.applied is None:
+            return None
+        tokens = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
+        mask: Any = inputs.get("attention_mask")
+        count = tokens.shape[1]
+        flat = mask is None or (isinstance(mask, torch.Tensor) and mask.ndim == 2)
+        require(flat, "kvlab needs a 2D attention_mask, or none; it cannot follow a mask of your own.")
+        require(not inputs.get("output_attentions"), "kvlab's attention keeps no weights. Drop output_attentions.")
+        padded = mask is not None and not bool(mask.all())
+        if not isinstance(cache, ReaderCache):
+            cache = self._new_cache(model, cache, inputs)
+        if isinstance(cache, LiveCache):
+            require(cache.model() is model, "This cache was made for another model.")
+            cache.check_mask(mask, count)
+        if padded:
+            positions = (mask.long().cumsum(1) - 1).clamp_min(0)[:, -count:]
+            cache.real = None if bool(mask[:, -count:].all()) else mask[:, -count:].bool()
+        else:
+            positions = cache.get_seq_length() + torch.arange(count, device=tokens.device)[None]
+            cache.real = None
+        if inputs.get("position_ids") is None:
+            inputs["position_ids"] = positions
+        else:
+            differ = inputs["position_ids"].to(positions.device) != positions
+            differ = differ & mask[:, -count:].bool() if padded else differ
+            require(
+                not differ.any(),
+                f"The positions of these tokens do not follow the {cache.get_seq_length()} in the cache. Use a new "
+                "cache for a new prompt, keep use_cache on in generate, and leave out position_ids of your own.",
+            )
+        self.longest = max(self.longest, cache.get_seq_length() + count if mask is None else int(mask.sum(1).max()))
+        self._stack.enter_context(hooked(self._configs, cache))
+        self._running = cache
+        if isinstance(cache, LiveCache):
+            cache.begin(len(tokens), count)
+        return (), {**inputs, CACHE_ARGUMENT: cache, "use_cache": True}
+
+    def after(self, output: Any) -> None:
+        cache, self._running = self._running, None
+        self._stack.close()
+        if cache is not None:
+            cache.real = None
+        if cache is not None and output is not None:
+            cache.check_every_layer_ran()
+            if isinstance(cache, LiveCache):
+                cache.broken = False
+
+    def refuse_bypass(self, *_: Any) -> None:
+        require(
+            self._running is not None,
+            "Under kvlab.apply, call the model itself, as model(...) or model.generate(...). "
+            "Its forward method and its parts would skip the policy.",
+        )
+
+    def _new_cache(self, model: Any, foreign: Any, inputs: dict[str, Any]) -> ReaderCache:
+        assert self.applied is not None
+        plan, prefill, keep_decoded = self.applied
+        if foreign is not None:
+            require(
+                type(foreign).__name__ == "DynamicCache" and foreign.get_seq_length() == 0 and foreign not in _replaced,
+                "Under kvlab.apply, pass no cache, a kvlab.PagedCache, or the cache that the last call returned.",
+            )
+            _replaced[foreign] = None
+        if inputs.get("use_cache") or foreign is not None:
+            cache = LiveCache(model, plan, prefill, keep_decoded)
+            # Assisted decoding has prepared the cache that this one replaces, and asks for the logits of its drafts.
+            for index, layer in enumerate(foreign.layers[: len(cache.layers)] if foreign is not None else ()):
+                cache.layers[index] = cache.layers[index] if isinstance(cache.layers[index], Counter) else layer
+            if isinstance(drafts := inputs.get("logits_to_keep"), int) and drafts > 1:
+                cache.record()
+            return cache
+        require(
+            prefill == "stored", "With prefill='exact' a single pass never reads the cache, so it would show no drift."
+        )
+        return ReaderCache(model.config, plan.layout, OnePassReader(plan))
+
+
+_routers: WeakKeyDictionary[Any, _Router] = WeakKeyDictionary()
+_replaced: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
+
+
+def route(model: Any) -> _Router:
+    """From now on, a call of `model` that carries a kvlab cache is answered from that cache."""
+    if model not in _routers:
+        _routers[model] = _Router(model)
+    return _routers[model]
+
+
+def _before(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _routers[model].before(model, args, kwargs) if model in _routers else None
+
+
+def _after(model: Any, args: tuple[Any, ...], output: Any) -> None:
+    if model in _routers:
+        _routers[model].after(output)
+
+
+@contextmanager
+def applied(model: Any, plan: Plan, prefill: Prefill = "stored", keep_decoded: bool = False) -> Iterator[None]:
+    """Within the block, every call of `model` runs under `plan`."""
+    router = route(model)
+    require(router.applied is None, "A policy is already applied to this model. Leave that block first.")
+    check_prefill(prefill)
+    router.applied, router.longest = (plan, prefill, keep_decoded), 0
+    guard = model.base_model.register_forward_pre_hook(router.refuse_bypass)
+    try:
+        yield
+    finally:
+        guard.remove()
+        router.applied = None
+        router.after(None)
+    recents = [stage.recent for group in plan.all_groups() for stage in group.stages]
+    if recents and not plan.schedule.units(router.longest, min(recents)):
+        log.warning(
+            "The policy stored no token, so it changed nothing: the longest sequence had %d. "
+            "Use longer inputs, or lower policy.recent or policy.page_size.",
+            router.longest,
+        )
