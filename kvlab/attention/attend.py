@@ -26,15 +26,18 @@ def attend(queries: Sequence[Tensor], position: int | Indices, views: Sequence[V
     `position` is one for the batch or one for each sequence. `queries` holds them as each view meets them, which is
     one and the same tensor unless a codec transforms it.
     """
-    q, earliest, latest = queries[0], int(np.min(position)), int(np.max(position))
+    q, (earliest, latest) = queries[0], bounds(position)
     count, backend, size = q.shape[2], fused, _CPU_BLOCK if q.is_cpu else _GPU_BLOCK
     expanded = [scoring.expand(q, view.keys.values, view.values.values) for view in views]
     if not (scoring.is_plain and all(other is q for other in queries)):
         backend, size = unfused, max(1, min(size, _MOST_SCORES // (len(q) * q.shape[1] * (latest + count))))
     elif earliest == latest and _pays_by_head(q, latest, expanded):
         backend, size = by_head, _HEAD_BLOCK
-    elif latest == 0 and len(views) == 1 and views[0].ages.span(count) == (0, count) and _has_tiled_kernel(q):
-        return sdpa(q, *expanded[0], scoring, None, causal=True)
+    elif earliest == latest and len(views) == 1 and _has_tiled_kernel(q):
+        # A decoding step, or a whole sequence from which no token slides out, needs no mask.
+        whole = views[0].ages.span(latest + count) == (views[0].keys.start, views[0].keys.stop)
+        if whole and (count == 1 or latest == views[0].keys.start == 0):
+            return sdpa(q, *expanded[0], scoring, None, causal=count > 1)
     lengths = torch.arange(earliest + 1, earliest + count + 1, device=q.device)
     if earliest != latest:
         lengths = lengths + on_device(np.asarray(position) - earliest, q.device)[:, None, None]
@@ -59,6 +62,11 @@ def attend(queries: Sequence[Tensor], position: int | Indices, views: Sequence[V
         own = fused if backend is by_head and first + size > count else backend
         output[:, :, rows] = own(Block(seen, keys, joined(values, 2), partial_columns), scoring)
     return output
+
+
+def bounds(position: int | Indices) -> tuple[int, int]:
+    each = np.ravel(position).tolist()
+    return min(each), max(each)
 
 
 def _pays_by_head(q: Tensor, position: int, expanded: Sequence[tuple[Tensor, Tensor]]) -> bool:

@@ -56,6 +56,9 @@ def unfused(block: Block, scoring: Scoring) -> Tensor:
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, mask: Tensor | None, causal: bool) -> Tensor:
+    if q.is_cpu and q.shape[2] == 1 and q.dtype.itemsize >= 4 and mask is None:
+        # One query is bound by memory, and this reads each KV head once for all its query heads.
+        return grouped_matmul(scoring.scores(q, k).softmax(-1), v)
     # The memory-efficient kernels need channels side by side, equal widths and, on a GPU, equal head counts.
     width, channels = max(q.shape[-1], v.shape[-1]), v.shape[-1]
     q, k, v = (torch.nn.functional.pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x for x in (q, k, v))

@@ -1,11 +1,13 @@
 """Readers answer a model's attention calls: exactly, under a plan in one pass, or from packed pages."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from kvlab.attention.attend import attend
+from kvlab.attention.attend import attend, bounds
 from kvlab.attention.backends import joined
 from kvlab.attention.scoring import Scoring
 from kvlab.attention.views import View, assemble, exact_view, view_query
@@ -84,11 +86,12 @@ class PlanReader:
             views, position = self._shared[layer.reads]
             if self._last_reader[layer.reads] == layer.index:
                 del self._shared[layer.reads]
-        prompt = 0 if np.any(position) else min(self.exact_queries, q.shape[2])
+        prompt = 0 if bounds(position)[1] else min(self.exact_queries, q.shape[2])
         outputs = [read_exact(layer, q[:, :, :prompt], k[:, :, :prompt], v[:, :, :prompt], scoring)] if prompt else []
         if prompt < q.shape[2]:
-            rest, positions = q[:, :, prompt:], np.add.outer(position, np.arange(prompt, q.shape[2]))
-            queries = [view_query(self.plan, view, rest, positions) for view in views]
+            rest, positions = q[:, :, prompt:] if prompt else q, np.add.outer(position, np.arange(prompt, q.shape[2]))
+            with nullcontext() if torch.is_grad_enabled() else torch.inference_mode():  # for its lower overhead
+                queries = [view_query(self.plan, view, rest, positions) for view in views]
             outputs.append(attend(queries, position + prompt, views, scoring))
         return joined(outputs, 2)
 
@@ -118,4 +121,5 @@ class LiveReader(PlanReader):
 
     def take(self, layer: Layer, k: Tensor, v: Tensor) -> _Taken:
         before, decoded = self._cache.step.before, self._cache.feed(layer.index, k, v)
-        return assemble(self.plan.schedule, decoded, int(before.min()) + 1, int(before.max()) + k.shape[2]), before
+        earliest, latest = bounds(before)
+        return assemble(self.plan.schedule, decoded, earliest + 1, latest + k.shape[2]), before

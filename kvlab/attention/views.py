@@ -65,6 +65,9 @@ def view_query(plan: Plan, view: View, q: Tensor, positions: Indices) -> Tensor:
     """`q`, `[batch, query_heads, queries, channels]` at `positions`, as it meets the keys of `view`."""
     for group, stage in view.query_stages:
         site = plan.site(group, stage, on_device(positions, q.device).expand(len(q), -1), q.dtype)
+        if len(group.heads) == group.layer.kv_heads:
+            q = saturate(stage.codec.query(q.to(site.dtype), site), q.dtype)
+            continue
         by_head = list(q.chunk(group.layer.kv_heads, 1))
         changed = stage.codec.query(torch.cat([by_head[head] for head in group.heads], 1).to(site.dtype), site)
         for head, own in zip(group.heads, saturate(changed, q.dtype).chunk(len(group.heads), 1), strict=True):

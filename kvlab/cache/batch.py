@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -48,7 +49,8 @@ class BatchCache:
 
     def feed(self, index: int, k: Tensor, v: Tensor) -> list[DecodedGroup]:
         """Take a layer's new tokens, `[batch, heads, tokens, channels]`, with each sequence's padding last."""
-        return [own.feed(own.group.gather(k, v).detach(), self.step) for own in self.layers[index]]
+        with torch.inference_mode():  # which also makes each of a step's many small operations cheaper
+            return [own.feed(own.group.gather(k, v), self.step) for own in self.layers[index]]
 
     def record(self) -> None:
         """Free nothing until the next `crop`, so that it can take back any token from now on."""
@@ -58,6 +60,9 @@ class BatchCache:
         self.real = self.real[sequences]
         for group in self.groups():
             group.select(sequences)
+
+    def end(self) -> None:
+        self.step.changes.clear()
 
     def check_crop(self, slots: int) -> None:
         require(

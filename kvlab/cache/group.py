@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -12,8 +12,8 @@ from torch import Tensor
 from kvlab.cache.accounting import held_ranges
 from kvlab.cache.store import Indices, Pages, PageStore, on_device, spread
 from kvlab.cache.storing import DecodedGroup, TokenSpan
-from kvlab.codecs.base import Parts, Site
-from kvlab.numerics.casts import saturate, working_dtype
+from kvlab.codecs.base import Site
+from kvlab.numerics.casts import saturate
 from kvlab.policies.plan import HeadGroup, Plan
 from kvlab.policies.schedule import window_start
 
@@ -23,11 +23,48 @@ Ranges = Sequence[tuple[Indices, Indices]]
 
 
 @dataclass(frozen=True)
-class _Change:
-    """What a pass does to each store of a group."""
+class _Units:
+    """Some units of one store, with the positions of their tokens, `[pages, tokens]`."""
 
-    arriving: list[tuple[Indices, Indices]]  # sequences and units
-    kept: list[tuple[Indices, Indices] | None]  # the range that stays, or None if nothing goes
+    sequences: Indices
+    units: Indices
+    positions: Indices
+    _rows: dict[object, Tensor] = field(default_factory=dict)
+
+    def rows(self, decoded: TokenSpan) -> Tensor:
+        """Each page's, head's and token's row of `decoded`, once all axes but the channels are one."""
+        _, heads, capacity, _ = decoded.values.shape
+        key = heads, capacity, decoded.start, decoded.values.device
+        if key not in self._rows:
+            firsts = (self.sequences[:, None] * heads + np.arange(heads)) * capacity - decoded.start
+            self._rows[key] = on_device((firsts[..., None] + self.positions[:, None]).ravel(), key[-1])
+        return self._rows[key]
+
+    def read(self, decoded: TokenSpan) -> Tensor:
+        """`[pages, heads, tokens, channels]`"""
+        _, heads, _, channels = decoded.values.shape
+        return (
+            decoded.values.view(-1, channels)
+            .index_select(0, self.rows(decoded))
+            .view(len(self.units), heads, -1, channels)
+        )
+
+    def write(self, decoded: TokenSpan, pages: Tensor) -> None:
+        values, channels = decoded.values, pages.shape[-1]
+        values.view(-1, channels).index_copy_(
+            0, self.rows(decoded), saturate(pages, values.dtype).reshape(-1, channels)
+        )
+
+
+@dataclass(frozen=True)
+class _Change:
+    """What a pass does to a group."""
+
+    new: _Units  # each sequence's tokens, padding and all, as one page
+    start: int  # the first position that any query reads
+    stop: int
+    arriving: list[_Units]  # in each store
+    kept: list[tuple[Indices, Indices] | None]  # the range that stays in each store, or None if nothing goes
 
 
 @dataclass(frozen=True)
@@ -41,44 +78,6 @@ class Step:
     changes: dict[object, _Change] = field(default_factory=dict)  # worked out once for the layers that are alike
 
 
-@dataclass(frozen=True)
-class _Decoded:
-    """Tokens from position `start` as the newest query reads them, `[batch, capacity, heads, channels]`."""
-
-    start: int
-    values: Tensor
-
-    def rows(self, sequences: Indices, positions: Indices) -> Tensor:
-        """The row of each of `positions`, `[pages, tokens]`, once the batch and the tokens are one axis."""
-        rows = sequences[:, None] * self.values.shape[1] + (positions - self.start)
-        return on_device(rows.ravel(), self.values.device)
-
-    def read(self, sequences: Indices, positions: Indices) -> Tensor:
-        """`[pages, heads, tokens, channels]`"""
-        rows = self.values.flatten(0, 1).index_select(0, self.rows(sequences, positions))
-        return rows.unflatten(0, positions.shape).transpose(1, 2)
-
-    def write(self, sequences: Indices, positions: Indices, pages: Tensor) -> None:
-        rows = saturate(pages, self.values.dtype).transpose(1, 2).flatten(0, 1)
-        self.values.flatten(0, 1).index_copy_(0, self.rows(sequences, positions), rows)
-
-    def copy(self, start: int, stop: int) -> _Decoded:
-        """With room for the positions `start .. stop - 1`."""
-        with torch.inference_mode(False):  # a later pass may write to it outside that mode
-            values = self.values.new_zeros(len(self.values), stop - start, *self.values.shape[2:])
-        old = self.values[:, start - self.start : stop - self.start]
-        values[:, : old.shape[1]] = old
-        return _Decoded(start, values)
-
-    @property
-    def stop(self) -> int:
-        return self.start + self.values.shape[1]
-
-    @property
-    def span(self) -> TokenSpan:
-        return TokenSpan(self.start, self.values.transpose(1, 2))
-
-
 class GroupCache:
     """A page store for the sinks, one for the recent tokens, and one for each stage. An exact page is one token."""
 
@@ -86,25 +85,26 @@ class GroupCache:
         self._plan, self.group, self._keep_decoded = plan, group, keep_decoded
         units = [1] * EXACT_STORES + [plan.schedule.unit] * len(group.stages)
         self.stores = [PageStore(batch, max(_CHUNK_TOKENS // unit, 1)) for unit in units]
-        self._decoded: _Decoded | None = None
+        self._decoded: TokenSpan | None = None  # each token as the newest query reads it, and room for more
 
     def feed(self, x: Tensor, step: Step) -> DecodedGroup:
         """Take new tokens, `[batch, heads, tokens, channels]` with any padding last. Gives what their queries read."""
-        change, count = self._change(step), x.shape[2]
-        decoded = self._open(x, step.before, int(step.before.max()) + count)
-        decoded.write(np.arange(len(x)), step.before[:, None] + np.arange(count), x)
-        spans = [decoded.span]
-        for number, (sequences, units) in enumerate(change.arriving):
-            if len(units) and number < EXACT_STORES:
-                exact = Pages({"payload": decoded.read(sequences, units[:, None])}, len(units))
-                self.stores[number].write(sequences, units, exact)
-            elif len(units):
-                pages = self._seal(number, sequences, units, decoded)
+        change = self._change(step, x.shape[2])
+        decoded = self._open(x, step.before, change.start, change.stop)
+        change.new.write(decoded, x)
+        spans = [decoded]
+        for number, units in enumerate(change.arriving):
+            if len(units.units) and number < EXACT_STORES:
+                self.stores[number].write(
+                    units.sequences, units.units, Pages({"payload": units.read(decoded)}, len(units.units))
+                )
+            elif len(units.units):
+                pages = self._seal(number, units, decoded)
                 # The earlier queries of this pass read these tokens as they were.
-                decoded = decoded if count == 1 else decoded.copy(decoded.start, decoded.stop)
-                decoded.write(sequences, self._positions(number, units), pages)
+                decoded = decoded if x.shape[2] == 1 else _copy(decoded, decoded.start, decoded.stop)
+                units.write(decoded, pages)
             if number >= EXACT_STORES:
-                spans.append(spans[-1] if count == 1 or not len(units) else decoded.span)
+                spans.append(decoded)
         for store, kept in zip(self.stores, change.kept, strict=True):
             if kept is not None:
                 store.keep(*kept)
@@ -117,9 +117,7 @@ class GroupCache:
         if self._decoded is not None:
             with torch.inference_mode(False):
                 values = self._decoded.values
-                self._decoded = replace(
-                    self._decoded, values=values.index_select(0, on_device(sequences, values.device))
-                )
+                self._decoded = TokenSpan(self._decoded.start, values[on_device(sequences, values.device)])
 
     def holds(self, lengths: Indices) -> bool:
         """Whether it has all that sequences of these lengths hold."""
@@ -137,63 +135,61 @@ class GroupCache:
         for store, own in zip(self.stores, wanted, strict=True):
             store.keep(*own)
 
-    def _change(self, step: Step) -> _Change:
+    def _change(self, step: Step, count: int) -> _Change:
         key = self.group.layer.window, *(stage.recent for stage in self.group.stages)
         if key not in step.changes:
-            change = step.changes[key] = _Change([], [])
-            pairs = zip(self._ranges(step.before), self._ranges(step.after), strict=True)
+            before, sequences = step.before, np.arange(len(step.before))
+            new = _Units(sequences, sequences, before[:, None] + np.arange(count))
+            change = step.changes[key] = _Change(new, self._oldest(before), int(before.max()) + count, [], [])
+            pairs = zip(self._ranges(before), self._ranges(step.after), strict=True)
             for number, ((old_first, old_stop), (first, stop)) in enumerate(pairs):
                 # A page that passes through an age within one pass is still written, as the next age starts from it.
                 skips = number < EXACT_STORES and not step.recorded
-                change.arriving.append(spread(np.maximum(old_stop, first) if skips else old_stop, stop))
+                change.arriving.append(self._units(number, np.maximum(old_stop, first) if skips else old_stop, stop))
                 leaving = ((np.minimum(first, old_stop) if skips else first) > old_first).any() or step.follows_recorded
                 change.kept.append((first, stop) if leaving and not step.recorded else None)
         return step.changes[key]
 
-    def _open(self, x: Tensor, lengths: Indices, stop: int) -> _Decoded:
-        """What sequences of `lengths` hold, decoded, with room up to the position `stop`."""
-        start, decoded = self._oldest(lengths), self._decoded
-        room = stop + self._keep_decoded * max((stop - start) // 4, 64)
+    def _open(self, x: Tensor, lengths: Indices, start: int, stop: int) -> TokenSpan:
+        """What sequences of `lengths` hold, decoded, with room for the positions `start .. stop - 1`."""
+        decoded, room = self._decoded, stop + self._keep_decoded * max((stop - start) // 4, 64)
         if decoded is not None and decoded.values.dtype == x.dtype:
-            fits = (
-                stop <= decoded.stop and start - decoded.start <= room - start
-            )  # a sliding window leaves tokens behind
-            return decoded if fits else decoded.copy(start, room)
-        decoded = _Decoded(start, x[:, :, :0].transpose(1, 2)).copy(start, room)
+            left_behind = start - decoded.start  # by a sliding window
+            return decoded if stop <= decoded.stop and left_behind <= room - start else _copy(decoded, start, room)
+        decoded = _copy(TokenSpan(start, x[:, :, :0]), start, room)
         self._fill(decoded, self._ranges(lengths))
         return decoded
 
-    def _fill(self, decoded: _Decoded, ranges: Ranges) -> None:
-        for number, (sequences, units) in enumerate(spread(*own) for own in ranges):
-            if len(units):
-                pages = self._decode(number, self.stores[number].read(sequences, units), units, decoded.values)
-                decoded.write(sequences, self._positions(number, units), pages)
+    def _fill(self, decoded: TokenSpan, ranges: Ranges) -> None:
+        for number, units in enumerate(self._units(number, *own) for number, own in enumerate(ranges)):
+            if len(units.units):
+                units.write(decoded, self._decode(number, units, decoded.values))
 
-    def _seal(self, number: int, sequences: Indices, units: Indices, decoded: _Decoded) -> Tensor:
+    def _seal(self, number: int, units: _Units, decoded: TokenSpan) -> Tensor:
         """Encode pages for a stage's store, and give their decoding."""
-        if number == EXACT_STORES:
-            source = decoded.read(sequences, self._positions(number, units))
-        else:  # `decoded` is in the model's dtype, which may be narrower than a codec's
-            source = self._decode(number - 1, self.stores[number - 1].read(sequences, units), units, decoded.values)
+        # A later stage starts from a decoding in the codec's dtype, which may be wider than the model's.
+        source = units.read(decoded) if number == EXACT_STORES else self._decode(number - 1, units, decoded.values)
         codec, site = self.group.stages[number - EXACT_STORES].codec, self._site(number, units, decoded.values)
-        parts = codec.encode(source.to(working_dtype(decoded.values.dtype)).contiguous(), site)
+        parts = codec.encode(source.to(site.dtype), site)
         rows = {name: own.sum(1).cpu().numpy() for name, own in codec.ragged_rows(parts, site).items()}
-        self.stores[number].write(sequences, units, Pages(parts, len(units), rows))
+        self.stores[number].write(units.sequences, units.units, Pages(parts, len(units.units), rows))
         return codec.decode(parts, site)
 
-    def _decode(self, number: int, parts: Parts, units: Indices, like: Tensor) -> Tensor:
+    def _decode(self, number: int, units: _Units, like: Tensor) -> Tensor:
+        parts = self.stores[number].read(units.sequences, units.units)
         if number < EXACT_STORES:
             return parts["payload"]
         return self.group.stages[number - EXACT_STORES].codec.decode(parts, self._site(number, units, like))
 
-    def _site(self, number: int, units: Indices, like: Tensor) -> Site:
-        positions = on_device(self._positions(number, units), like.device)
-        return self._plan.site(self.group, self.group.stages[number - EXACT_STORES], positions, like.dtype)
+    def _site(self, number: int, units: _Units, like: Tensor) -> Site:
+        stage = self.group.stages[number - EXACT_STORES]
+        return self._plan.site(self.group, stage, on_device(units.positions, like.device), like.dtype)
 
-    def _positions(self, number: int, units: Indices) -> Indices:
-        """`[pages, tokens]`"""
-        schedule = self._plan.schedule
-        return units[:, None] if number < EXACT_STORES else schedule.start(units)[:, None] + np.arange(schedule.unit)
+    def _units(self, number: int, first: Indices, stop: Indices) -> _Units:
+        (sequences, units), schedule = spread(first, stop), self._plan.schedule
+        if number < EXACT_STORES:
+            return _Units(sequences, units, units[:, None])
+        return _Units(sequences, units, schedule.start(units)[:, None] + np.arange(schedule.unit))
 
     def _ranges(self, lengths: Indices) -> Ranges:
         return held_ranges(self._plan.schedule, self.group, lengths)
@@ -202,3 +198,12 @@ class GroupCache:
         """The first token that any of these sequences holds."""
         schedule, first = self._plan.schedule, window_start(int(lengths.min()), self.group.layer.window)
         return min(first, schedule.start(schedule.units(first)))
+
+
+def _copy(span: TokenSpan, start: int, stop: int) -> TokenSpan:
+    """`span` from `start` on, with room up to `stop`."""
+    with torch.inference_mode(False):  # a later pass may write to it outside that mode
+        values = span.values.new_zeros(*span.values.shape[:2], stop - start, span.values.shape[3])
+    old = span.values[:, :, start - span.start : stop - span.start]
+    values[:, :, : old.shape[2]] = old
+    return TokenSpan(start, values)

@@ -24,7 +24,7 @@ class TokenSpan:
 
     def between(self, start: int, stop: int) -> Tensor:
         assert self.start <= start <= stop <= self.stop, "the span does not hold these tokens"
-        return self.values[:, :, start - self.start : stop - self.start]
+        return self.values.narrow(2, start - self.start, stop - start)
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,9 @@ class Site:
         """The site of `x`, `[pages, heads, tokens, channels]`, as consecutive pages from position 0."""
         pages, heads, tokens, channels = x.shape
         positions = torch.arange(pages * tokens, device=x.device).view(pages, tokens)
-        return replace(cls(positions, channels, tuple(range(heads)), dtype=x.dtype), **known)
+        return cls(
+            **{"positions": positions, "channels": channels, "heads": tuple(range(heads)), "dtype": x.dtype, **known}
+        )
 
     @property
     def shape(self) -> tuple[int, int, int, int]:

@@ -155,6 +155,7 @@ class LiveCache(ReaderCache):
         for layer in cached:
             own = other.layers[layer.index]
             self.batch.feed(layer.index, *self._all_tokens(layer, own, real))
+        self.batch.end()
         self.restore(self.recurrent_states(other))
 
     def recurrent_states(self, cache: Any = None) -> dict[str, Tensor]:

@@ -84,6 +84,7 @@ class _Router:
             cache.check_every_layer_ran()
             if isinstance(cache, LiveCache):
                 cache.broken = False
+                cache.batch.end()
 
     def refuse_bypass(self, *_: Any) -> None:
         require(

@@ -6,6 +6,8 @@ from torch import Tensor
 
 def saturate(x: Tensor, dtype: torch.dtype = torch.float16) -> Tensor:
     """`x` in the float type `dtype`, with values past its range clipped to the largest it holds."""
+    if x.dtype == dtype:
+        return x
     limit = torch.finfo(dtype).max
     return (x.clamp(-limit, limit) if limit < torch.finfo(x.dtype).max else x).to(dtype)
 

@@ -26,5 +26,7 @@ def hadamard_matrix(size: int, dtype: torch.dtype, device: torch.device) -> Tens
 
 def hadamard(x: Tensor, block: int) -> Tensor:
     """Rotate each run of `block` channels of `x`, `[..., channels]`. Applying it twice gives `x` back."""
+    if x.shape[-1] == block and x.is_contiguous():
+        return x @ hadamard_matrix(block, x.dtype, x.device)
     require(x.shape[-1] % block == 0, f"A Hadamard block of {block} does not divide {x.shape[-1]} channels.")
     return (x.reshape(-1, block) @ hadamard_matrix(block, x.dtype, x.device)).reshape(x.shape)

@@ -49,7 +49,7 @@ class HeadGroup:
     def kinds(self) -> tuple[Kind, ...]:
         return tuple(kind for kind in KINDS if kind in self.kind)
 
-    @property
+    @cached_property
     def channels(self) -> int:
         return sum(map(self.layer.channels, self.kinds))
 
@@ -67,7 +67,7 @@ class HeadGroup:
             return x
         return x[..., : self.layer.k_channels] if kind == "K" else x[..., self.layer.k_channels :]
 
-    @property
+    @cached_property
     def rope(self) -> Rope | None:
         rope, rotated = self.layer.rope, "V" if self.layer.latent else "K"
         if rotated not in self.kind:

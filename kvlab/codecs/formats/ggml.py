@@ -62,6 +62,8 @@ class Blocks(Packed):
         return _rescale(self.levels(codes).float(), metadata).flatten(-2)
 
     def encode(self, x: Tensor, site: Site) -> Parts:
+        if len(chunks(x)) == 1:
+            return super().encode(x, site)
         pieces = []
         for pages, spare in chunks_with_spare(x.detach()):
             codes, metadata = self.quantize(pages, site, spare)
@@ -69,6 +71,8 @@ class Blocks(Packed):
         return {name: torch.cat([piece[name] for piece in pieces]) for name in self.order}
 
     def decode(self, parts: Parts, site: Site) -> Tensor:
+        if math.prod(site.shape) <= _CPU_CHUNK:
+            return super().decode(parts, site)
         values = torch.empty(*parts["scales"].shape, self.block, dtype=torch.float32, device=site.device)
         for pages in chunks(values):
             piece = {name: parts[name][pages] for name in self.order}

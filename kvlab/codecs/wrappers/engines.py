@@ -1,6 +1,7 @@
 """Two things that engines do beside their block formats. Neither costs any bytes."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ class Interleave(Wrapper):
         super().check(site)
 
     def inner_site(self, site: Site) -> Site:
-        return replace(site, rope=None)
+        return site if site.rope is None else replace(site, rope=None)
 
     def inward(self, x: Tensor, site: Site) -> tuple[Tensor, Parts]:
         return torch.stack(x.chunk(2, -1), -1).flatten(-2), {}
@@ -51,7 +52,7 @@ class QuantizedQuery(Wrapper):
             f"queries cannot use {self.queries.mode}: it must round each token alone, uncalibrated. Try q8_0 or fp8.",
         )
 
-    @property
+    @cached_property
     def traits(self) -> Traits:
         return replace(self.inner.traits, transforms_query=True)
 

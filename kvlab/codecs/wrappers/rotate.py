@@ -34,7 +34,7 @@ class Rotate(Wrapper):
         super().check(site)
 
     def inner_site(self, site: Site) -> Site:
-        return site if site.rope == Rope() else replace(site, rope=None)  # RoPE's pairs are mixed up from here on
+        return site if site.rope in (None, Rope()) else replace(site, rope=None)  # RoPE's pairs get mixed up
 
     def inward(self, x: Tensor, site: Site) -> tuple[Tensor, Parts]:
         return hadamard(self._flip(x, site), self._block(site)), {}
