@@ -12,31 +12,15 @@ import torch
 from torch import Tensor
 
 from kvlab.codecs.base import Site
-from kvlab.codecs.formats.ggml import (
-    BF16,
-    F16,
-    F32,
-    Q4_0,
-    Q4_1,
-    Q5_0,
-    Q5_1,
-    Q8_0,
-    Blocks,
-    Floats,
-    chunks,
-    chunks_with_spare,
-)
-from kvlab.codecs.formats.ggml_nonlinear import IQ4_NL
-from kvlab.codecs.formats.ggml_ternary import TQ1_0, TQ2_0
+from kvlab.codecs.formats.ggml import Blocks, Floats
+from kvlab.codecs.formats.scaled import chunks
+from kvlab.codecs.specs import builtin_codecs
 from kvlab.errors import InputError, require, suggest
 
 __all__ = ["dequantize", "quantize"]
 
 _TYPES = {member.name.lower(): member for member in gguf.GGMLQuantizationType}
-_CODECS: dict[str, Blocks | Floats] = {
-    codec.name: codec
-    for codec in (F32(), F16(), BF16(), Q4_0(), Q4_1(), Q5_0(), Q5_1(), Q8_0(), IQ4_NL(), TQ1_0(), TQ2_0())
-}
+_CODECS = {name: cls() for name, cls in sorted(builtin_codecs().items()) if issubclass(cls, Blocks | Floats)}
 
 
 def quantize(x: Any, qtype: str | gguf.GGMLQuantizationType) -> Any:
@@ -60,8 +44,8 @@ def quantize(x: Any, qtype: str | gguf.GGMLQuantizationType) -> Any:
     else:
         blocks = values.reshape(-1, block)
         data = torch.empty(len(blocks), size, dtype=torch.uint8, device=blocks.device)
-        for run, (piece, spare) in zip(chunks(blocks), chunks_with_spare(blocks), strict=True):
-            torch.cat(_encode(codec, piece.float(), spare), -1, out=data[run])
+        for run in chunks(blocks):
+            torch.cat(_encode(codec, blocks[run].float()), -1, out=data[run])
     return _like(x, data.view(torch.uint8).view(*values.shape[:-1], values.shape[-1] // block * size))
 
 
@@ -94,10 +78,10 @@ def dequantize(data: Any, qtype: str | gguf.GGMLQuantizationType) -> Any:
     return _like(data, values.view(*raw.shape[:-1], raw.shape[-1] // size * block))
 
 
-def _encode(codec: Blocks, blocks: Tensor, spare: Tensor) -> list[Tensor]:
+def _encode(codec: Blocks, blocks: Tensor) -> list[Tensor]:
     finite = blocks.is_meta or math.isfinite(blocks.sum()) or blocks.isfinite().all()  # the sum is a quick test
     require(finite, f"{codec.name} cannot hold NaN, infinity or values past float32's range. Replace them first.")
-    codes, metadata = codec.round_blocks(blocks.contiguous(), spare)
+    codes, metadata = codec.round_blocks(blocks.contiguous())
     parts = {name: part.half().view(torch.uint8) for name, part in metadata.items()}
     parts["payload"] = codec.pack(codes, _site(codec, blocks))
     return [parts[name] for name in codec.order]

@@ -12,7 +12,8 @@ from kvlab.checkpoints.shards import Raw, raw_tensors
 from kvlab.checkpoints.stored import Box, Stored, covering
 from kvlab.errors import InputError, require
 from kvlab.files.text import read_json
-from kvlab.numerics.floats import decode_e2m1, decode_e8m0, unpack_nibbles
+from kvlab.numerics.floats import decode_e2m1, decode_e8m0
+from kvlab.numerics.packing import unpack_bytes
 
 DEFAULT_BLOCK = (128, 128)
 _PLAIN = {"F64": "fp64", "F32": "fp32", "F16": "fp16", "BF16": "bf16", "I64": "int64", "BOOL": "bool"}
@@ -57,7 +58,7 @@ class Mxfp4(Stored):
         groups, wanted = covering(box[-1], 32)
         packed = self.blocks.read((*box[:-1], groups, range(16)))
         scales = decode_e8m0(self.scales.read((*box[:-1], groups)).view(torch.uint8))
-        return decode_e2m1(unpack_nibbles(packed)).to(dtype).mul_(scales[..., None]).flatten(-2)[..., wanted]
+        return decode_e2m1(unpack_bytes(packed, 4, 32)).to(dtype).mul_(scales[..., None]).flatten(-2)[..., wanted]
 
 
 def _quantization_config(folder: Path) -> dict[str, Any] | None:

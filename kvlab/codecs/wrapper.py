@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from torch import Tensor
 
@@ -27,6 +27,7 @@ class Wrapper(Codec):
     """Forwards everything to `inner`. A subclass writes `inward` and `outward`, and may keep parts of its own."""
 
     inner: Codec
+    added_traits: ClassVar[tuple[str, ...]] = ()  # the traits that hold whether or not `inner` has them
 
     def __post_init__(self) -> None:
         require(not isinstance(self.inner, Exact), f"{self.name} has no effect on exact tokens. Use 'exact' alone.")
@@ -53,7 +54,8 @@ class Wrapper(Codec):
 
     @property
     def traits(self) -> Traits:
-        return self.inner.traits
+        traits = self.inner.traits
+        return replace(traits, **dict.fromkeys(self.added_traits, True)) if self.added_traits else traits
 
     @property
     def mode(self) -> str:
@@ -120,6 +122,15 @@ class Wrapper(Codec):
             ours = name.startswith(prefix) and not name.startswith(2 * prefix)
             (own if ours else inner)[name.removeprefix(prefix)] = item
         return own, inner
+
+
+class ChangeOfBasis(Wrapper):
+    """A wrapper that turns each token's channels, so that a query must be turned alike before `inner` changes it."""
+
+    def query(self, q: Tensor, site: Site) -> Tensor:
+        if not self.inner.traits.transforms_query:
+            return q
+        return self.outward(super().query(self.inward(q, site)[0], site), {}, site)
 
 
 def grouping_of(codec: Codec) -> Grouping:

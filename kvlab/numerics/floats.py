@@ -21,9 +21,9 @@ def constant(values: float | tuple[float, ...], device: torch.device, dtype: tor
         return torch.tensor(values, dtype=dtype, device=device)
 
 
-def look_up(table: tuple[float, ...], codes: Tensor) -> Tensor:
-    """`table[codes]` as float32."""
-    return constant(table, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+def look_up(table: tuple[float, ...], codes: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """`table[codes]` as `dtype`."""
+    return constant(table, codes.device, dtype).index_select(0, codes.flatten().int()).view(codes.shape)
 
 
 def round_half_away_(x: Tensor) -> Tensor:
@@ -54,13 +54,3 @@ def floor_e8m0(x: Tensor) -> Tensor:
 def decode_e8m0(codes: Tensor) -> Tensor:
     """`2 ** (byte - 127)` as float32. Byte 255 is NaN."""
     return look_up(_E8M0, codes)
-
-
-def pack_nibbles(codes: Tensor) -> Tensor:
-    """uint8 codes 0..15, `[..., 2 * n]`, as bytes `[..., n]`, low nibble first."""
-    return codes[..., 0::2] | (codes[..., 1::2] << 4)
-
-
-def unpack_nibbles(data: Tensor) -> Tensor:
-    """The inverse of `pack_nibbles`."""
-    return torch.stack([data & 15, data >> 4], -1).flatten(-2)

@@ -1,6 +1,6 @@
 """The orthonormal Sylvester Hadamard transform."""
 
-from functools import cache
+from functools import cache, reduce
 
 import torch
 from torch import Tensor
@@ -18,9 +18,7 @@ def hadamard_matrix(size: int, dtype: torch.dtype, device: torch.device) -> Tens
     require(size > 0 and size & (size - 1) == 0, f"A Hadamard block must be a power of two, not {size}.")
     with torch.inference_mode(False):  # the cached matrix also serves passes that take gradients
         step = torch.tensor([[1.0, 1.0], [1.0, -1.0]], dtype=torch.float64)
-        matrix = torch.ones(1, 1, dtype=torch.float64)
-        while len(matrix) < size:
-            matrix = torch.kron(step, matrix)
+        matrix = reduce(torch.kron, [step] * (size.bit_length() - 1), step.new_ones(1, 1))
         return (matrix / size**0.5).to(dtype).to(device)
 
 

@@ -34,13 +34,6 @@ def gaussian_levels(bits: int) -> tuple[float, ...]:
     return tuple(torch.cat([-levels.flip(0), levels]).tolist())
 
 
-@cache
-def gaussian_levels_on(bits: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`gaussian_levels` as a tensor, `[2**bits]`. It is shared, so never write to it."""
-    with torch.inference_mode(False):  # the cached tensor also serves passes that take gradients
-        return torch.tensor(gaussian_levels(bits), dtype=dtype, device=device)
-
-
 def nearest_level(x: Tensor, levels: Tensor) -> Tensor:
     """For each value of `x`, `[..., count]`, the uint8 index of the nearest level; a tie takes the lower.
 

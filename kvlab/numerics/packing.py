@@ -76,6 +76,17 @@ def unpack_bits(words: Tensor, bits: int, count: int) -> Tensor:
     return lanes.view(*rows, -1)[..., :count]
 
 
+def pack_bytes(codes: Tensor, bits: int) -> Tensor:
+    """As `pack_bits`, but in whole bytes: uint8 `[..., ceil(count * bits / 8)]`."""
+    return pack_bits(codes, bits).view(torch.uint8)[..., : -(-codes.shape[-1] * bits // 8)].contiguous()
+
+
+def unpack_bytes(data: Tensor, bits: int, count: int) -> Tensor:
+    """The inverse of `pack_bytes`."""
+    words = pad(data, (0, -data.shape[-1] % 4)).flatten().view(torch.int32)
+    return unpack_bits(words.view(*data.shape[:-1], -(-data.shape[-1] // 4)), bits, count)
+
+
 def _merges(bits: int) -> tuple[int, int]:
     """How often codes must be paired up to fill whole bytes, and how many bytes they then fill."""
     common = math.gcd(bits, 8)

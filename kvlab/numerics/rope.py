@@ -1,10 +1,11 @@
 """A model's rotary position embedding, which can be applied and undone."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 
 import torch
 from torch import Tensor
+
+from kvlab.numerics.floats import constant
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Rope:
         if not pairs:
             return x
         # Models compute the angle in float32, and at long range its rounding is part of the rotation.
-        angles = (positions[:, None, :, None].float() * _on_device(self.frequencies, x.device)).to(x.dtype)
+        angles = (positions[:, None, :, None].float() * constant(self.frequencies, x.device)).to(x.dtype)
         cos, sin = angles.cos(), angles.sin()
         end = self.offset + 2 * pairs
         axis, shape = (-1, (pairs, 2)) if self.interleaved else (-2, (2, pairs))
@@ -35,9 +36,3 @@ class Rope:
 
     def undo(self, x: Tensor, positions: Tensor) -> Tensor:
         return self.apply(x, -positions)
-
-
-@lru_cache(maxsize=64)
-def _on_device(frequencies: tuple[float, ...], device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.tensor(frequencies, dtype=torch.float32, device=device)

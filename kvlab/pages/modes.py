@@ -1,7 +1,6 @@
 """Between headers and codecs: what a codec writes in a header, and which codec and parts a header calls for."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -15,11 +14,10 @@ from kvlab.codecs.formats.uniform import Uniform
 from kvlab.errors import require
 from kvlab.numerics.packing import packed_words
 from kvlab.options import build
-from kvlab.pages.header import PageHeader
+from kvlab.pages.header import Mode, PageHeader
 
 Arrays = dict[str, np.ndarray]
-Expected = dict[str, tuple[str, tuple[int, ...]]]
-"""The type and shape of each part."""
+Shapes = dict[str, tuple[int, ...]]
 
 _SCHEMES: dict[type[Codec], str] = {
     Uniform: "affine",
@@ -64,12 +62,14 @@ def describe(codec: Codec, head_dim: int, **fields: Any) -> PageHeader:
 def decoder_of(header: PageHeader, parts: Arrays) -> PageMode:
     """The codec that decodes a page. Raises `InputError`, naming the part, unless its parts are as the header says."""
     mode = header.mode_default
-    require(mode in _READERS, f"There is no page mode '{mode}'. Choose from: {', '.join(_READERS)}.")
+    require(mode in get_args(Mode), f"There is no page mode '{mode}'. Choose from: {', '.join(get_args(Mode))}.")
     for name, part in parts.items():
         require(isinstance(part, np.ndarray), f"The part '{name}' must be a NumPy array, not {type(part).__name__}.")
-    codec, expected = _READERS[mode](parts, header)
-    for name, (dtype, shape) in expected.items():
-        part = _part(parts, name)
+    codec, expected = _read(header, parts)
+    escaped = "uint16" if header.escape_dtype == "bfloat16" else header.escape_dtype
+    types = {"payload": "uint32", "escape_payload": escaped}
+    for name, shape in expected.items():
+        part, dtype = _part(parts, name), types.get(name, "float16")
         require(
             (part.dtype, part.shape) == (dtype, shape),
             f"The part '{name}' is {part.dtype} {list(part.shape)}, but the header calls for {dtype} {list(shape)}.",
@@ -91,65 +91,43 @@ def _length(parts: Arrays, name: str, axis: int, axes: int = 3) -> int:
     return part.shape[axis]
 
 
-def _payload(header: PageHeader) -> Expected:
+def _payload(header: PageHeader) -> Shapes:
     words = packed_words(header.group_size, header.bits)
     require(header.words_per_group == words, f"words_per_group must be {words}, not {header.words_per_group}.")
     outer = (header.num_groups, header.token_count)
-    return {"payload": ("uint32", (*(outer if header.layout == "group_major" else outer[::-1]), words))}
+    return {"payload": (*(outer if header.layout == "group_major" else outer[::-1]), words)}
 
 
-def _read_m0(parts: Arrays, header: PageHeader) -> tuple[PageMode, Expected]:
-    options = {"bits": header.bits, "group_size": header.group_size, "layout": header.layout}
-    codec = build(Uniform, {**options, "scheme": header.quant_scheme}, "header")
-    names = ("scales", "bias") if codec.scheme == "affine" else ("scales",)
-    return codec, _payload(header) | dict.fromkeys(names, ("float16", (header.token_count, header.num_groups)))
-
-
-def _read_m1(parts: Arrays, header: PageHeader) -> tuple[PageMode, Expected]:
-    segments = min(_length(parts, "codebooks", 1), header.token_count)
-    codec = Lookup(header.bits, header.group_size, header.layout, segments)
-    return codec, _payload(header) | {"codebooks": ("float16", (header.num_groups, segments, 2**header.bits))}
-
-
-def _read_m2(parts: Arrays, header: PageHeader) -> tuple[PageMode, Expected]:
-    rank, segments = _length(parts, "m2_sketch", 2), min(_length(parts, "m2_basis", 0, axes=4), header.token_count)
-    groups, size = header.num_groups, header.group_size
-    # Only its mean shows that a page is centred, so one that is not holds a mean of no segments.
-    centred = _length(parts, "m2_mean", 0) > 0
-    return LowRank(rank, size, centred, segments), {
-        "m2_sketch": ("float16", (header.token_count, groups, rank)),
-        "m2_basis": ("float16", (segments, groups, rank, size)),
-        "m2_mean": ("float16", (segments if centred else 0, groups, size)),
-    }
-
-
-def _read_m3(parts: Arrays, header: PageHeader) -> tuple[PageMode, Expected]:
-    codec = build(Escape, {"dtype": header.escape_dtype}, "header")
-    held = "uint16" if codec.dtype == "bfloat16" else codec.dtype
-    scales: Expected = {"escape_scales": ("float16", (header.token_count,))} if codec.dtype == "int8" else {}
-    return codec, {"escape_payload": (held, (header.token_count, header.head_dim)), **scales}
-
-
-def _read_m4(parts: Arrays, header: PageHeader) -> tuple[PageMode, Expected]:
-    rank, groups, size = _length(parts, "m2_sketch", 2), header.num_groups, header.group_size
-    basis: Expected = {"m2_basis": ("float16", (groups, rank, size))} if header.project_basis == "svd" else {}
-    return Projection(rank, size, header.project_basis), {
-        "m2_sketch": ("float16", (header.token_count, groups, rank)),
-        "m2_mean": ("float16", (groups, size)),
-        **basis,
-    }
-
-
-def _read_t3(parts: Arrays, header: PageHeader) -> tuple[PageMode, Expected]:
-    codec = Turbo3(header.group_size, header.layout).with_bits(header.bits)
-    return codec, _payload(header) | {"scales": ("float16", (header.token_count, header.num_groups))}
-
-
-_READERS: dict[str, Callable[[Arrays, PageHeader], tuple[PageMode, Expected]]] = {
-    "M0": _read_m0,
-    "M1": _read_m1,
-    "M2": _read_m2,
-    "M3": _read_m3,
-    "M4": _read_m4,
-    "T3": _read_t3,
-}
+def _read(header: PageHeader, parts: Arrays) -> tuple[PageMode, Shapes]:
+    """The page's codec, and the shape of each part that it needs."""
+    tokens, groups, size = header.token_count, header.num_groups, header.group_size
+    match header.mode_default:
+        case "M0":
+            options = {"bits": header.bits, "group_size": size, "layout": header.layout, "scheme": header.quant_scheme}
+            uniform = build(Uniform, options, "header")
+            names = ("scales", "bias") if uniform.scheme == "affine" else ("scales",)
+            return uniform, _payload(header) | dict.fromkeys(names, (tokens, groups))
+        case "M1":
+            segments = min(_length(parts, "codebooks", 1), tokens)
+            lookup = Lookup(header.bits, size, header.layout, segments)
+            return lookup, _payload(header) | {"codebooks": (groups, segments, 2**header.bits)}
+        case "M2":
+            rank, segments = _length(parts, "m2_sketch", 2), min(_length(parts, "m2_basis", 0, axes=4), tokens)
+            # Only its mean shows that a page is centred, so one that is not holds a mean of no segments.
+            centred = _length(parts, "m2_mean", 0) > 0
+            return LowRank(rank, size, centred, segments), {
+                "m2_sketch": (tokens, groups, rank),
+                "m2_basis": (segments, groups, rank, size),
+                "m2_mean": (segments if centred else 0, groups, size),
+            }
+        case "M3":
+            escape = build(Escape, {"dtype": header.escape_dtype}, "header")
+            scales: Shapes = {"escape_scales": (tokens,)} if escape.dtype == "int8" else {}
+            return escape, {"escape_payload": (tokens, header.head_dim), **scales}
+        case "M4":
+            rank = _length(parts, "m2_sketch", 2)
+            basis: Shapes = {"m2_basis": (groups, rank, size)} if header.project_basis == "svd" else {}
+            shapes = {"m2_sketch": (tokens, groups, rank), "m2_mean": (groups, size), **basis}
+            return Projection(rank, size, header.project_basis), shapes
+        case "T3":
+            return Turbo3(size, header.layout).with_bits(header.bits), _payload(header) | {"scales": (tokens, groups)}

@@ -23,18 +23,6 @@ from kvlab.pages.modes import decoder_of
 FORMAT_VERSION = 1
 _KEY = "kvlab_page"
 _MAX_BYTES = 2**30
-PARTS = (
-    "payload",
-    "scales",
-    "bias",
-    "codebooks",
-    "m2_sketch",
-    "m2_basis",
-    "m2_mean",
-    "escape_payload",
-    "escape_scales",
-)
-SUMMARIES = ("runtime_page_mean", "runtime_page_sketch", "runtime_page_min", "runtime_page_max")
 
 
 @dataclass(eq=False)
@@ -105,6 +93,11 @@ class EncodedPage:
     @staticmethod
     def load(path: str | Path) -> EncodedPage:
         return load_page(path)
+
+
+_ARRAYS = [name for name, hint in EncodedPage.__annotations__.items() if "ndarray" in hint]
+SUMMARIES = tuple(name for name in _ARRAYS if name.startswith("runtime_page_"))
+PARTS = tuple(name for name in _ARRAYS if name not in SUMMARIES)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import torch
 from kvlab import Site
 from kvlab.codecs.specs import build_codec
 from kvlab.numerics import floats
+from kvlab.numerics.packing import pack_bytes, unpack_bytes
 
 
 def probes(dtype, count):
@@ -49,5 +50,5 @@ def test_only_ties_round_away_from_zero():
 
 def test_the_low_nibble_comes_first():
     codes = torch.tensor([1, 2, 15, 0], dtype=torch.uint8)
-    assert floats.pack_nibbles(codes).tolist() == [0x21, 0x0F]
-    assert torch.equal(floats.unpack_nibbles(floats.pack_nibbles(codes)), codes)
+    assert pack_bytes(codes, 4).tolist() == [0x21, 0x0F]
+    assert torch.equal(unpack_bytes(pack_bytes(codes, 4), 4, len(codes)), codes)

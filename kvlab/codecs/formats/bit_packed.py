@@ -1,29 +1,32 @@
-"""The base of codecs that give each value one code of 2 to 8 bits."""
+"""The base of codecs that give each value one code of up to 8 bits."""
 
-from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 
 from kvlab.codecs.base import Site
 from kvlab.codecs.formats.packed import Packed
 from kvlab.errors import require
-from kvlab.numerics.packing import pack_bits, packed_words, unpack_bits
+from kvlab.numerics.packing import pack_bits, pack_bytes, packed_words, unpack_bits, unpack_bytes
 
 
-@dataclass(frozen=True)
 class BitPacked(Packed):
-    """A subclass's `quantize` gives uint8 codes. The payload is each token's codes in whole 32-bit words."""
+    """The payload is each group's codes, least significant bit first, in whole 32-bit words or whole bytes."""
 
-    bits: int = 4
+    bits: int
+    fewest_bits: ClassVar[int] = 2
+    in_words: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        require(2 <= self.bits <= 8, f"bits must be 2 to 8, not {self.bits}.")
+        require(self.fewest_bits <= self.bits <= 8, f"bits must be {self.fewest_bits} to 8, not {self.bits}.")
 
     def token_bytes(self, site: Site) -> int:
-        return 4 * packed_words(site.channels, self.bits)
+        size = self.group_channels(site)
+        group_bytes = 4 * packed_words(size, self.bits) if self.in_words else -(-size * self.bits // 8)
+        return -(-site.channels // size) * group_bytes
 
     def pack(self, codes: Tensor, site: Site) -> Tensor:
-        return pack_bits(codes, self.bits)
+        return (pack_bits if self.in_words else pack_bytes)(codes, self.bits)
 
     def unpack(self, payload: Tensor, site: Site) -> Tensor:
-        return unpack_bits(payload, self.bits, site.channels)
+        return (unpack_bits if self.in_words else unpack_bytes)(payload, self.bits, self.group_channels(site))

@@ -13,31 +13,25 @@ from torch import Tensor
 
 from kvlab.codecs.base import Parts, Site
 from kvlab.codecs.formats.packed import Packed
+from kvlab.codecs.formats.scaled import Scaled
 from kvlab.errors import require
 from kvlab.numerics.casts import saturate
 from kvlab.numerics.floats import constant, round_half_away_
+from kvlab.numerics.packing import pack_bytes, unpack_bytes
 
-_CPU_CHUNK = 1 << 18  # values
 
-
-class Blocks(Packed):
+class Blocks(Scaled):
     """A ggml type: `block` channels share an fp16 scale, and maybe a bias."""
 
     bits: ClassVar[float]
     block: ClassVar[int] = 32
     payload_size: ClassVar[int]  # bytes of codes in a block
     order: ClassVar[tuple[str, ...]] = ("scales", "payload")  # of the parts in ggml's struct
+    arithmetic = torch.float32
 
-    def round_blocks(self, x: Tensor, spare: Tensor) -> tuple[Tensor, Parts]:
-        """For float32 `[..., block]`: int8 codes, and float32 scales and bias `[..., 1]`.
-
-        `spare` is a tensor like `x` to work in.
-        """
+    def round_blocks(self, x: Tensor) -> tuple[Tensor, Parts]:
+        """For float32 `[..., block]`: int8 codes, and float32 scales and bias `[..., 1]`."""
         raise NotImplementedError
-
-    def levels(self, codes: Tensor) -> Tensor:
-        """What `codes` stand for before scaling."""
-        return codes
 
     def check(self, site: Site) -> None:
         require(
@@ -49,44 +43,19 @@ class Blocks(Packed):
     def token_bytes(self, site: Site) -> int:
         return site.channels // self.block * self.payload_size
 
-    def quantize(self, x: Tensor, site: Site, spare: Tensor | None = None) -> tuple[Tensor, Parts]:
+    def quantize(self, x: Tensor, site: Site) -> tuple[Tensor, Parts]:
         self.check(site)
         blocks = saturate(x, torch.float32).contiguous().unflatten(-1, (-1, self.block))
-        codes, metadata = self.round_blocks(
-            blocks, torch.empty_like(blocks) if spare is None else spare.view_as(blocks)
-        )
+        codes, metadata = self.round_blocks(blocks)
         # ggml would write an infinite scale here, and one token would turn every later logit into NaN.
         return codes, {name: saturate(part[..., 0].nan_to_num()) for name, part in metadata.items()}
-
-    def restore(self, codes: Tensor, metadata: Parts, site: Site) -> Tensor:
-        return _rescale(self.levels(codes).float(), metadata).flatten(-2)
-
-    def encode(self, x: Tensor, site: Site) -> Parts:
-        if len(chunks(x)) == 1:
-            return super().encode(x, site)
-        pieces = []
-        for pages, spare in chunks_with_spare(x.detach()):
-            codes, metadata = self.quantize(pages, site, spare)
-            pieces.append({"payload": self.pack(codes, site), **metadata})
-        return {name: torch.cat([piece[name] for piece in pieces]) for name in self.order}
-
-    def decode(self, parts: Parts, site: Site) -> Tensor:
-        if math.prod(site.shape) <= _CPU_CHUNK:
-            return super().decode(parts, site)
-        values = torch.empty(*parts["scales"].shape, self.block, dtype=torch.float32, device=site.device)
-        for pages in chunks(values):
-            piece = {name: parts[name][pages] for name in self.order}
-            _rescale(values[pages].copy_(self.levels(self.unpack(piece["payload"], site))), piece)
-        return values.flatten(-2).to(site.dtype)
 
     def pack(self, codes: Tensor, site: Site) -> Tensor:
         """Byte `i` holds the low 4 bits of codes `i` and `i + 16`. Fifth bits come before them all, in one word."""
         small = codes.view(torch.uint8)
         if self.bits == 4:
             return torch.add(small[..., :16], small[..., 16:], alpha=16)
-        places = torch.arange(8, dtype=torch.uint8, device=codes.device)
-        fifth = ((small >> 4).unflatten(-1, (4, 8)) << places).sum(-1, dtype=torch.uint8)
-        return torch.cat([fifth, (small[..., :16] & 15) | (small[..., 16:] << 4)], -1)
+        return torch.cat([pack_bytes(small >> 4, 1), (small[..., :16] & 15) | (small[..., 16:] << 4)], -1)
 
     def unpack(self, payload: Tensor, site: Site) -> Tensor:
         nibbles = payload[..., -16:].contiguous()
@@ -94,34 +63,15 @@ class Blocks(Packed):
         halves = [half.view(torch.complex128) for half in (nibbles & 15, nibbles >> 4)]
         codes = torch.cat(halves, -1).view(torch.uint8)
         if self.bits == 5:
-            places = torch.arange(8, dtype=torch.uint8, device=payload.device)
-            codes |= ((payload[..., :4, None] >> places) & 1).flatten(-2) << 4
+            codes |= unpack_bytes(payload[..., :4], 1, self.block) << 4
         return codes.view(torch.int8)
 
 
-def chunks(x: Tensor) -> list[slice]:
-    """Runs of axis 0 small enough to stay in a CPU's cache from one step to the next. Other devices take it whole."""
-    if not x.is_cpu or x.numel() <= _CPU_CHUNK:
-        return [slice(None)]
-    step = max(_CPU_CHUNK // x[0].numel(), 1)
-    return [slice(start, start + step) for start in range(0, len(x), step)]
-
-
-def chunks_with_spare(x: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """The `chunks` of `x`, each with a float32 tensor of its shape. Those all share their memory."""
-    pieces = [x[run] for run in chunks(x)]
-    spare = torch.empty(pieces[0].shape, dtype=torch.float32, device=x.device)
-    return [(piece, spare[: len(piece)]) for piece in pieces]
-
-
-def _rescale(levels: Tensor, metadata: Parts) -> Tensor:
-    levels.mul_(metadata["scales"].float()[..., None])
-    return levels.add_(metadata["bias"].float()[..., None]) if "bias" in metadata else levels
-
-
-def largest_magnitude(x: Tensor, spare: Tensor) -> Tensor:
-    """The absmax of each block of float32 `x`, `[..., 1]`."""
-    return _bitwise_max(torch.abs(x, out=spare))[..., None]
+def round_to_absmax(x: Tensor, top: int) -> tuple[Tensor, Parts]:
+    """`round_blocks` with signed codes that put each block's absmax at `top`."""
+    spare = x.abs()
+    scales = _bitwise_max(spare)[..., None] / constant(top, x.device)
+    return round_half_away_(torch.mul(x, reciprocal(scales), out=spare)).to(torch.int8), {"scales": scales}
 
 
 def _bitwise_max(x: Tensor) -> Tensor:
@@ -152,11 +102,11 @@ def reciprocal(scales: Tensor) -> Tensor:
 class _Symmetric(Blocks):
     """The block's extreme takes the lowest code, which has no counterpart of the other sign."""
 
-    def round_blocks(self, x: Tensor, spare: Tensor) -> tuple[Tensor, Parts]:
+    def round_blocks(self, x: Tensor) -> tuple[Tensor, Parts]:
         middle = 2 ** (self.bits - 1)
         scales = first_extreme(x) * (-1 / middle)
         inverse = scales.reciprocal()
-        codes = torch.mul(x, inverse, out=spare).add_(middle + 0.5)
+        codes = (x * inverse).add_(middle + 0.5)
         if not (x.is_cpu and math.isfinite(inverse.sum())):
             # ggml gives zeros the middle code. Where the reciprocal only overflows, its cast gives code 0.
             codes.nan_to_num_(posinf=0, neginf=0).masked_fill_(scales == 0, middle)
@@ -171,11 +121,11 @@ class _Affine(Blocks):
 
     order = ("scales", "bias", "payload")
 
-    def round_blocks(self, x: Tensor, spare: Tensor) -> tuple[Tensor, Parts]:
+    def round_blocks(self, x: Tensor) -> tuple[Tensor, Parts]:
         top = 2**self.bits - 1
         low = x.amin(-1, keepdim=True)
         scales = (x.amax(-1, keepdim=True) - low) / constant(top, x.device)
-        codes = torch.sub(x, low, out=spare).mul_(reciprocal(scales)).add_(0.5).nan_to_num_()  # the range may overflow
+        codes = (x - low).mul_(reciprocal(scales)).add_(0.5).nan_to_num_()  # the range may overflow
         return codes.to(torch.int8).clamp_max_(top), {"scales": scales, "bias": low}
 
 
@@ -205,9 +155,8 @@ class Q8_0(Blocks):
 
     name, bits, payload_size = "q8_0", 8, 32
 
-    def round_blocks(self, x: Tensor, spare: Tensor) -> tuple[Tensor, Parts]:
-        scales = largest_magnitude(x, spare) / constant(127, x.device)
-        return round_half_away_(torch.mul(x, reciprocal(scales), out=spare)).to(torch.int8), {"scales": scales}
+    def round_blocks(self, x: Tensor) -> tuple[Tensor, Parts]:
+        return round_to_absmax(x, 127)
 
     def pack(self, codes: Tensor, site: Site) -> Tensor:
         return codes.view(torch.uint8)

@@ -22,11 +22,11 @@ class IQ4_NL(Blocks):
 
     name, bits, payload_size = "iq4_nl", 4, 16
 
-    def round_blocks(self, x: Tensor, spare: Tensor) -> tuple[Tensor, Parts]:
+    def round_blocks(self, x: Tensor) -> tuple[Tensor, Parts]:
         extreme = first_extreme(x)
         live = extreme.abs() >= _NEGLIGIBLE
         inverse = reciprocal(extreme / constant(_levels()[0], x.device)) * live
-        halves = torch.mul(x, inverse, out=spare).mul_(2).floor_().add_(_HALF_STEPS)
+        halves = (x * inverse).mul_(2).floor_().add_(_HALF_STEPS)
         codes = look_up(_code_of_half_step(), halves.nan_to_num_().clamp_(0, 2 * _HALF_STEPS - 1)).to(torch.int8)
         # Refit the scale by least squares, weighting each value by its square.
         levels = self.levels(codes)

@@ -1,4 +1,4 @@
-"""ggml's ternary types: each of 256 values is -1, 0 or 1 times the block's absmax."""
+"""ggml's ternary types: each of 256 values is -1, 0 or 1 times the block's absmax, and is stored as 0, 1 or 2."""
 
 import math
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from kvlab.codecs.base import Parts, Site
-from kvlab.codecs.formats.ggml import Blocks, largest_magnitude, reciprocal
-from kvlab.numerics.floats import constant, round_half_away_
+from kvlab.codecs.formats.ggml import Blocks, round_to_absmax
+from kvlab.numerics.floats import constant
 
 _RUNS = ((5, 32), (5, 16), (4, 4))  # tq1_0's three runs of bytes: digits in a byte, and bytes
 _POWERS = (1, 3, 9, 27, 81)
@@ -18,12 +18,8 @@ class _Ternary(Blocks):
     block = 256
     order = ("payload", "scales")
 
-    def round_blocks(self, x: Tensor, spare: Tensor) -> tuple[Tensor, Parts]:
-        scales = largest_magnitude(x, spare)
-        return round_half_away_(torch.mul(x, reciprocal(scales), out=spare)).to(torch.int8) + 1, {"scales": scales}
-
-    def levels(self, codes: Tensor) -> Tensor:
-        return codes - 1
+    def round_blocks(self, x: Tensor) -> tuple[Tensor, Parts]:
+        return round_to_absmax(x, 1)
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,7 @@ class TQ1_0(_Ternary):
 
     def pack(self, codes: Tensor, site: Site) -> Tensor:
         places = constant(_POWERS[::-1], codes.device, torch.int32)[:, None]
-        runs = zip(codes.int().split([math.prod(shape) for shape in _RUNS], -1), _RUNS, strict=True)
+        runs = zip((codes.int() + 1).split([math.prod(shape) for shape in _RUNS], -1), _RUNS, strict=True)
         numbers = torch.cat([(run.unflatten(-1, shape) * places[: shape[0]]).sum(-2) for run, shape in runs], -1)
         return ((numbers * 256 + 242) // 243).to(torch.uint8)
 
@@ -42,7 +38,7 @@ class TQ1_0(_Ternary):
         powers = constant(_POWERS, payload.device, torch.int32)[:, None]
         runs = zip(payload.int().split([size for _, size in _RUNS], -1), _RUNS, strict=True)
         fractions = torch.cat([(run[..., None, :] * powers[:digits]).flatten(-2) for run, (digits, _) in runs], -1)
-        return ((fractions & 255) * 3) >> 8
+        return (((fractions & 255) * 3) >> 8) - 1
 
 
 @dataclass(frozen=True)
@@ -52,11 +48,11 @@ class TQ2_0(_Ternary):
     name, bits, payload_size = "tq2_0", 2, 64
 
     def pack(self, codes: Tensor, site: Site) -> Tensor:
-        shifted = codes.to(torch.uint8).unflatten(-1, (2, 4, 32)) << _shifts(codes.device)
+        shifted = (codes + 1).to(torch.uint8).unflatten(-1, (2, 4, 32)) << _shifts(codes.device)
         return shifted.sum(-2, dtype=torch.uint8).flatten(-2)
 
     def unpack(self, payload: Tensor, site: Site) -> Tensor:
-        return ((payload.unflatten(-1, (2, 1, 32)) >> _shifts(payload.device)) & 3).flatten(-3).view(torch.int8)
+        return ((payload.unflatten(-1, (2, 1, 32)) >> _shifts(payload.device)) & 3).flatten(-3).view(torch.int8) - 1
 
 
 def _shifts(device: torch.device) -> Tensor:

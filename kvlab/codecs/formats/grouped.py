@@ -1,7 +1,5 @@
 """What the six page modes share: channels cut into groups, codes packed by group, and tokens cut into segments."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
@@ -10,15 +8,24 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvlab.codecs.base import Codec, Coded, Parts, Site
+from kvlab.codecs.base import Codec, Parts, Site
+from kvlab.codecs.formats.bit_packed import BitPacked
 from kvlab.errors import require
-from kvlab.numerics.packing import pack_bits, packed_words, unpack_bits
 
 WordOrder = Literal["group_major", "token_major"]
 """A page's packed words are `[group, token, word]` or `[token, group, word]`."""
 
 MAX_GROUP_SIZE = 4096
 MIN_SCALE = 1e-8
+_GROUP_AXES = {
+    "scales": -1,
+    "bias": -1,
+    "codebooks": -3,
+    "m2_sketch": -2,
+    "m2_basis": -3,
+    "m2_mean": -2,
+    "m4_basis": -3,
+}
 
 
 class PageMode(Codec):
@@ -31,7 +38,7 @@ class PageMode(Codec):
     @property
     def group_axes(self) -> Mapping[str, int]:
         """The axis, counted from the end, that runs over the groups in each part and table that has one."""
-        raise NotImplementedError
+        return _GROUP_AXES
 
     def decode_group(self, parts: Parts, site: Site, index: int, size: int) -> Tensor:
         """Group `index` alone, of groups of `size` channels: `[pages, heads, tokens, channels]` without padding."""
@@ -41,6 +48,29 @@ class PageMode(Codec):
             for held in (parts, site.tables)
         )
         return self.decode(parts, replace(site, channels=min(size, site.channels - index * size), tables=tables))
+
+
+class GroupPacked(PageMode, BitPacked):
+    """A page mode whose codes, `[pages, heads, tokens, groups, size]`, are held as words in the order of `layout`."""
+
+    group_size: int
+    layout: WordOrder
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_group_size(self.group_size)
+
+    @property
+    def group_axes(self) -> Mapping[str, int]:
+        return {**_GROUP_AXES, "payload": -3 if self.layout == "group_major" else -2}
+
+    def pack(self, codes: Tensor, site: Site) -> Tensor:
+        words = super().pack(codes, site)
+        return words.transpose(2, 3).contiguous() if self.layout == "group_major" else words
+
+    def unpack(self, payload: Tensor, site: Site) -> Tensor:
+        # Stacking the groups copies along the tokens, which is faster than copying a transposed view.
+        return super().unpack(torch.stack(payload.unbind(2), 3) if self.layout == "group_major" else payload, site)
 
 
 def check_group_size(size: int) -> None:
@@ -55,31 +85,8 @@ def split_groups(x: Tensor, size: int) -> Tensor:
 
 def join_groups(groups: Tensor, channels: int) -> Tensor:
     """`[..., groups, size]` as `[..., channels]`, without the padding."""
-    return groups.flatten(-2)[..., :channels]
-
-
-def payload_group_axis(layout: WordOrder) -> int:
-    return -3 if layout == "group_major" else -2
-
-
-def pack_groups(codes: Tensor, bits: int, layout: WordOrder) -> Tensor:
-    """Codes `[pages, heads, tokens, groups, size]` as words in the order of `layout`."""
-    words = pack_bits(codes, bits)
-    return words.transpose(2, 3).contiguous() if layout == "group_major" else words
-
-
-def unpack_groups(words: Tensor, bits: int, size: int, layout: WordOrder) -> Tensor:
-    """The uint8 codes of `pack_groups`, `[pages, heads, tokens, groups, size]`."""
-    # Stacking the groups copies along the tokens, which is faster than copying a transposed view.
-    return unpack_bits(torch.stack(words.unbind(2), 3) if layout == "group_major" else words, bits, size)
-
-
-def coded_groups(groups: Tensor, site: Site, bits: int, metadata_bytes: int) -> Coded:
-    """A fused round trip's result, from decoded `[pages, heads, tokens, groups, size]` and a page's metadata bytes."""
-    pages, heads, tokens, count, size = groups.shape
-    sizes = (tokens * count * packed_words(size, bits) * 4, metadata_bytes)
-    payload, metadata = (torch.full((pages, heads), n, dtype=torch.float32, device=site.device) for n in sizes)
-    return Coded(join_groups(groups, site.channels), payload, metadata)
+    flat = groups.flatten(-2)
+    return flat if flat.shape[-1] == channels else flat[..., :channels]
 
 
 def check_segments(segments: int) -> None:

@@ -1,6 +1,5 @@
 """M1: codes that index a codebook fitted to the page."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,16 +9,12 @@ from torch.nn.functional import pad
 
 from kvlab.codecs.base import Parts, Site, Traits
 from kvlab.codecs.formats.grouped import (
-    PageMode,
+    GroupPacked,
     WordOrder,
-    check_group_size,
     check_segments,
     join_groups,
-    pack_groups,
-    payload_group_axis,
     segment_slices,
     split_groups,
-    unpack_groups,
 )
 from kvlab.errors import require
 from kvlab.numerics.casts import saturate
@@ -31,7 +26,7 @@ _TANH_LIMIT = 0.999
 
 
 @dataclass(frozen=True)
-class Lookup(PageMode):
+class Lookup(GroupPacked):
     """Fits a codebook to each group of channels and segment of tokens, by Lloyd steps from the quantiles.
 
     The tanh preconditioner fits on compressed values, so that outliers draw fewer levels.
@@ -39,6 +34,7 @@ class Lookup(PageMode):
     """
 
     name = "m1"
+    fewest_bits = 1
 
     bits: int = 4
     group_size: int = 32
@@ -49,8 +45,7 @@ class Lookup(PageMode):
     strength: float = _STRENGTH
 
     def __post_init__(self) -> None:
-        require(1 <= self.bits <= 8, f"bits must be 1 to 8, not {self.bits}.")
-        check_group_size(self.group_size)
+        super().__post_init__()
         check_segments(self.segments)
         require(self.steps >= 0, f"steps must be 0 or more, not {self.steps}.")
         require(self.strength > 0, f"strength must be above 0, not {self.strength}.")
@@ -61,26 +56,20 @@ class Lookup(PageMode):
     def traits(self) -> Traits:
         return Traits(spans_tokens=True)
 
-    @property
-    def group_axes(self) -> Mapping[str, int]:
-        return {"payload": payload_group_axis(self.layout), "codebooks": -3}
-
-    def encode(self, x: Tensor, site: Site) -> Parts:
+    def quantize(self, x: Tensor, site: Site) -> tuple[Tensor, Parts]:
         # No level can lie past fp16's range, so none should be spent there.
         limit = torch.finfo(torch.float16).max
-        x = x.detach().clamp(-limit, limit)
+        x = x.clamp(-limit, limit)
         fits = [self._fit_segment(x[:, :, tokens]) for tokens in segment_slices(x.shape[2], self.segments)]
         codes = split_groups(torch.cat([codes for codes, _ in fits], 2), self.group_size)
-        codebooks = saturate(torch.stack([levels for _, levels in fits], 3))
-        return {"payload": pack_groups(codes, self.bits, self.layout), "codebooks": codebooks}
+        return codes, {"codebooks": saturate(torch.stack([levels for _, levels in fits], 3))}
 
-    def decode(self, parts: Parts, site: Site) -> Tensor:
-        codes = unpack_groups(parts["payload"], self.bits, self.group_size, self.layout).long()
-        codebooks = parts["codebooks"].to(site.dtype)
+    def restore(self, codes: Tensor, metadata: Parts, site: Site) -> Tensor:
+        codebooks = metadata["codebooks"].to(site.dtype)
         segments = [
             codebooks[:, :, None, :, i]
             .expand(-1, -1, tokens.stop - tokens.start, -1, -1)
-            .gather(4, codes[:, :, tokens])
+            .gather(4, codes[:, :, tokens].long())
             for i, tokens in enumerate(segment_slices(site.shape[2], self.segments))
         ]
         return join_groups(torch.cat(segments, 2), site.channels)

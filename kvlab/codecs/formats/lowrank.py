@@ -1,7 +1,6 @@
 """M2 and M4: keys as a few coefficients for each token and group of channels."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -25,7 +24,6 @@ from kvlab.numerics.hadamard import hadamard_matrix
 
 Basis = Literal["hadamard", "dct", "svd", "svd_shared"]
 
-_GROUP_AXES = {"m2_sketch": -2, "m2_basis": -3, "m2_mean": -2, "m4_basis": -3}
 _BY_SEGMENT = ("m2_basis", "m2_mean")
 _WORTHWHILE = 0.9  # more segments must bring quant_error down to this share
 
@@ -56,10 +54,6 @@ class LowRank(PageMode):
     @property
     def traits(self) -> Traits:
         return Traits(spans_tokens=True, keys_only=True, fixed_rate=not self.adaptive)
-
-    @property
-    def group_axes(self) -> Mapping[str, int]:
-        return _GROUP_AXES
 
     def encode(self, x: Tensor, site: Site) -> Parts:
         if not self.adaptive:
@@ -155,10 +149,6 @@ class Projection(PageMode):
     @property
     def traits(self) -> Traits:
         return Traits(spans_tokens=True, keys_only=True, calibrated=self.basis == "svd_shared")
-
-    @property
-    def group_axes(self) -> Mapping[str, int]:
-        return _GROUP_AXES
 
     def fit(self, sample: Sample, site: Site) -> dict[str, Tensor]:
         if self.basis != "svd_shared":

@@ -11,48 +11,26 @@ import torch
 from torch import Tensor
 
 from kvlab.codecs.base import Parts, Site
+from kvlab.codecs.formats.bit_packed import BitPacked
 from kvlab.codecs.formats.fp8 import FP8_DTYPES, Fp8Format, StaticScale, from_fp8, to_fp8
-from kvlab.codecs.formats.packed import Packed
+from kvlab.codecs.formats.grouped import join_groups, split_groups
 from kvlab.numerics.casts import saturate
-from kvlab.numerics.floats import (
-    E2M1_MAX,
-    constant,
-    decode_e2m1,
-    decode_e8m0,
-    encode_e2m1,
-    floor_e8m0,
-    pack_nibbles,
-    unpack_nibbles,
-)
+from kvlab.numerics.floats import E2M1_MAX, constant, decode_e2m1, decode_e8m0, encode_e2m1, floor_e8m0
 
 
-class _Microscaled(Packed):
-    bits: ClassVar[int]
+class _Microscaled(BitPacked):
     block: ClassVar[int] = 32
-
-    def token_bytes(self, site: Site) -> int:
-        return -(-site.channels // self.block) * self.block * self.bits // 8
-
-    def pack(self, codes: Tensor, site: Site) -> Tensor:
-        return pack_nibbles(codes) if self.bits == 4 else codes
-
-    def unpack(self, payload: Tensor, site: Site) -> Tensor:
-        return unpack_nibbles(payload) if self.bits == 4 else payload
+    in_words = False
 
     def _blocks(self, x: Tensor) -> Tensor:
         """float32 `[pages, heads, tokens, blocks, block]`"""
-        padded = torch.nn.functional.pad(saturate(x, torch.float32), (0, -x.shape[-1] % self.block))
-        return padded.unflatten(-1, (-1, self.block))
+        return split_groups(saturate(x, torch.float32), self.block)
 
 
 def _shared_exponents(blocks: Tensor, top: float) -> Tensor:
     """E8M0 `[..., 1]` that give each block's absmax the exponent of `top`, as the specification's conversion does."""
     shift = int(math.log2(top))
     return floor_e8m0(blocks.abs().amax(-1, keepdim=True)).clamp_min(shift) - shift
-
-
-def _channels(blocks: Tensor, site: Site) -> Tensor:
-    return blocks.flatten(-2)[..., : site.channels]
 
 
 @dataclass(frozen=True)
@@ -69,7 +47,7 @@ class Mxfp8(_Microscaled):
         return to_fp8(blocks / decode_e8m0(scales), self.format), {"scales": scales}
 
     def restore(self, codes: Tensor, metadata: Parts, site: Site) -> Tensor:
-        return _channels(from_fp8(codes, self.format) * decode_e8m0(metadata["scales"]), site)
+        return join_groups(from_fp8(codes, self.format) * decode_e8m0(metadata["scales"]), site.channels)
 
 
 @dataclass(frozen=True)
@@ -84,11 +62,11 @@ class Mxfp4(_Microscaled):
         return encode_e2m1(blocks / decode_e8m0(scales)), {"scales": scales}
 
     def restore(self, codes: Tensor, metadata: Parts, site: Site) -> Tensor:
-        return _channels(decode_e2m1(codes) * decode_e8m0(metadata["scales"]), site)
+        return join_groups(decode_e2m1(codes) * decode_e8m0(metadata["scales"]), site.channels)
 
 
 @dataclass(frozen=True)
-class Nvfp4(_Microscaled, StaticScale):
+class Nvfp4(StaticScale, _Microscaled):
     """16 E2M1 values and an e4m3 scale, under the static `scale`."""
 
     name, bits, block = "nvfp4", 4, 16
@@ -109,7 +87,7 @@ class Nvfp4(_Microscaled, StaticScale):
         return codes, {"scales": scales}
 
     def restore(self, codes: Tensor, metadata: Parts, site: Site) -> Tensor:
-        return _channels(decode_e2m1(codes) * from_fp8(metadata["scales"]), site) * self.scales(site)
+        return join_groups(decode_e2m1(codes) * from_fp8(metadata["scales"]), site.channels) * self.scales(site)
 
 
 def _round_nvfp4(blocks: Tensor, peak: float) -> tuple[Tensor, Tensor]:

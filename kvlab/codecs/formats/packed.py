@@ -19,6 +19,10 @@ class Packed(Codec):
         """The values, `site.shape`, in any float type. Leave `codes` alone if they are the payload."""
         raise NotImplementedError
 
+    def group_channels(self, site: Site) -> int:
+        """How many codes are packed together: the format's `group_size` or `block`, or else all of a token's."""
+        return getattr(self, "group_size", None) or getattr(self, "block", site.channels)
+
     def token_bytes(self, site: Site) -> int:
         """The payload of one token and head."""
         return site.channels * int(self.nominal_bits or 0) // 8
@@ -34,10 +38,10 @@ class Packed(Codec):
         return {"payload": self.pack(codes, site), **metadata}
 
     def decode(self, parts: Parts, site: Site) -> Tensor:
-        return self.restore(self.unpack(parts["payload"], site), parts, site).to(site.dtype)
+        return self.restore(self.unpack(parts["payload"], site), parts, site).to(dtype=site.dtype)
 
     def round_trip(self, x: Tensor, site: Site) -> Coded:
         codes, metadata = self.quantize(x.detach(), site)
         payload_bytes, metadata_bytes = page_bytes(self, metadata, site)
         payload_bytes += site.shape[2] * self.token_bytes(site)
-        return Coded(self.restore(codes, metadata, site).to(site.dtype), payload_bytes, metadata_bytes)
+        return Coded(self.restore(codes, metadata, site).to(dtype=site.dtype), payload_bytes, metadata_bytes)

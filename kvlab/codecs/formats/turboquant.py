@@ -11,7 +11,8 @@ from torch import Tensor
 from kvlab.codecs.base import Parts, Site
 from kvlab.codecs.formats.bit_packed import BitPacked
 from kvlab.numerics.casts import saturate
-from kvlab.numerics.lloyd import gaussian_levels_on, nearest_level
+from kvlab.numerics.floats import constant
+from kvlab.numerics.lloyd import gaussian_levels, nearest_level
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class TurboQuant(BitPacked):
         return rotated @ rotation.mT
 
     def _levels(self, site: Site) -> Tensor:
-        return gaussian_levels_on(self.bits - self.qjl, site.dtype, site.device)
+        return constant(gaussian_levels(self.bits - self.qjl), site.device, site.dtype)
 
 
 def _rms(x: Tensor) -> Tensor:

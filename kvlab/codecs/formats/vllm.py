@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from kvlab.codecs.base import Parts, Site
+from kvlab.codecs.formats.bit_packed import BitPacked
 from kvlab.codecs.formats.fp8 import TOKEN_SCALE_FLOOR, token_scales
 from kvlab.codecs.formats.packed import Packed
 from kvlab.errors import require
 from kvlab.numerics.casts import saturate
-from kvlab.numerics.floats import constant, pack_nibbles, round_half_away_, unpack_nibbles
+from kvlab.numerics.floats import constant, look_up, round_half_away_
 from kvlab.numerics.hadamard import hadamard, largest_power_of_two_dividing
-from kvlab.numerics.lloyd import gaussian_levels_on, nearest_level
-from kvlab.numerics.packing import pack_bits, unpack_bits
+from kvlab.numerics.lloyd import gaussian_levels, nearest_level
 
 _SIGN_SEED = 0x9E3779B9  # vLLM's, for int4's rotation
 
@@ -37,11 +37,11 @@ class Int8(Packed):
 
 
 @dataclass(frozen=True)
-class Int4(Packed):
+class Int4(BitPacked):
     """Random signs and a Hadamard rotation, then 16 even levels. The zero point is the float32 scale's last 4 bits."""
 
     name = "int4"
-    bits: ClassVar[int] = 4
+    bits, in_words = 4, False
 
     def check(self, site: Site) -> None:
         require(site.channels % 2 == 0, f"int4 needs an even head_dim, not {site.channels}. Use int8.")
@@ -61,12 +61,6 @@ class Int4(Packed):
         scales, zero = (metadata["scales"] & -16).view(torch.float32), metadata["scales"] & 15
         return hadamard((codes.to(site.dtype) - zero) * scales, block) * (_signs_on(site) / block**0.5)
 
-    def pack(self, codes: Tensor, site: Site) -> Tensor:
-        return pack_nibbles(codes)
-
-    def unpack(self, payload: Tensor, site: Site) -> Tensor:
-        return unpack_nibbles(payload)
-
 
 def _signs_on(site: Site) -> Tensor:
     return constant(_signs(site.channels), site.device, site.dtype)
@@ -81,23 +75,15 @@ def _signs(channels: int) -> tuple[float, ...]:
 
 
 @dataclass(frozen=True)
-class _TurboQuant(Packed):
+class _TurboQuant(BitPacked):
     """A token's codes follow one another, least significant bit first, in whole bytes."""
+
+    in_words = False
 
     bits: int = 4
 
     def __post_init__(self) -> None:
         require(self.bits in (3, 4), f"vLLM's TurboQuant has 3 or 4 bits, not {self.bits}. mode=turboquant has others.")
-
-    def token_bytes(self, site: Site) -> int:
-        return -(-site.channels * self.bits // 8)
-
-    def pack(self, codes: Tensor, site: Site) -> Tensor:
-        return pack_bits(codes, self.bits).contiguous().view(torch.uint8)[..., : self.token_bytes(site)].contiguous()
-
-    def unpack(self, payload: Tensor, site: Site) -> Tensor:
-        words = torch.nn.functional.pad(payload, (0, -payload.shape[-1] % 4)).view(torch.int32)
-        return unpack_bits(words, self.bits, site.channels)
 
 
 @dataclass(frozen=True)
@@ -120,11 +106,11 @@ class TurboQuantKeys(_TurboQuant):
         norms = x.norm(dim=-1, keepdim=True)
         direction = hadamard(x / (norms + 1e-8), site.channels) * site.channels**0.5
         # Mirrored, because vLLM sends a tie to the upper level.
-        codes = 2**self.bits - 1 - nearest_level(-direction, gaussian_levels_on(self.bits, x.dtype, x.device))
+        codes = 2**self.bits - 1 - nearest_level(-direction, constant(gaussian_levels(self.bits), x.device, x.dtype))
         return codes, {"norms": saturate(norms)}
 
     def restore(self, codes: Tensor, metadata: Parts, site: Site) -> Tensor:
-        levels = gaussian_levels_on(self.bits, site.dtype, site.device)[codes.int()]
+        levels = look_up(gaussian_levels(self.bits), codes, site.dtype)
         return hadamard(levels * (metadata["norms"] / levels.norm(dim=-1, keepdim=True)), site.channels)
 
 

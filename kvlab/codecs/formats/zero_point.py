@@ -20,6 +20,7 @@ class ZeroPoint(BitPacked):
 
     name = "zero_point"
 
+    bits: int = 4
     clip: float = 1.0
 
     def __post_init__(self) -> None:

@@ -20,21 +20,16 @@ _TIER_LIMITS = {"strict": (0.02, 4.5, 3.0), "balanced": (0.05, 6.0, 4.0), "aggre
 _M1_QUANT_ERROR = 0.35
 
 
-@dataclass(frozen=True)
-class PageStatistics:
-    """What a page looks like before any codec is tried. Each figure is `[pages, heads]`."""
-
-    outlier_fraction: Tensor  # the share of values at or past both 3 times the RMS, and 6
-    abs_max: Tensor
-    channel_range: Tensor  # the mean over channels of max - min
-
-    @classmethod
-    def of(cls, x: Tensor) -> PageStatistics:
-        """For `x`, `[pages, heads, tokens, channels]`."""
-        rms = x.square().mean((2, 3), keepdim=True).sqrt()
-        outliers = (x.abs() >= (3 * rms).clamp_min(6)).sum((2, 3)) / x.new_full((), x.shape[2] * x.shape[3])
-        low, high = x.amin(2), x.amax(2)
-        return cls(outliers, torch.maximum(high, -low).amax(2), (high - low).mean(2))
+def page_statistics(x: Tensor) -> dict[str, Tensor]:
+    """What `x`, `[pages, heads, tokens, channels]`, looks like before any codec is tried: `[pages, heads]` each."""
+    rms = x.square().mean((2, 3), keepdim=True).sqrt()
+    outliers = x.abs() >= (3 * rms).clamp_min(6)  # at or past both 3 times the RMS, and 6
+    low, high = x.amin(2), x.amax(2)
+    return {
+        "outlier_fraction": outliers.sum((2, 3)) / x.new_full((), x.shape[2] * x.shape[3]),
+        "abs": torch.maximum(high, -low).amax(2),
+        "channel_range": (high - low).mean(2),
+    }
 
 
 @dataclass(frozen=True)
@@ -85,18 +80,9 @@ class Candidate:
     def has_trial(self) -> bool:
         return self.max_quant_error is not None or self.max_token_p95_error is not None
 
-    def allows(self, page: PageStatistics) -> Tensor:
-        """Whether each page's statistics are within the limits, `[pages, heads]`."""
-        return (
-            _within(page.outlier_fraction, self.max_outlier_fraction)
-            & _within(page.abs_max, self.max_abs)
-            & _within(page.channel_range, self.max_channel_range)
-        )
-
-    def passes(self, quant_error: Tensor, token_p95_error: Tensor) -> Tensor:
-        """Whether each page's errors in a trial are within the limits, `[pages, heads]`."""
-        return _within(quant_error, self.max_quant_error) & _within(token_p95_error, self.max_token_p95_error)
-
-
-def _within(figure: Tensor, limit: float | None) -> Tensor:
-    return torch.ones_like(figure, dtype=torch.bool) if limit is None else figure <= limit
+    def allows(self, pages: Tensor, **figures: Tensor) -> Tensor:
+        """Those of `pages`, a mask `[pages, heads]`, in which each figure `NAME` is within any limit `max_NAME`."""
+        for name, figure in figures.items():
+            if (limit := getattr(self, f"max_{name}")) is not None:
+                pages = pages & (figure <= limit)
+        return pages

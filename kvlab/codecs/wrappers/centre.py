@@ -1,11 +1,11 @@
 """Centring, for keys with a large constant offset on a few channels."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from kvlab.codecs.base import Parts, Site, Traits
+from kvlab.codecs.base import Parts, Site
 from kvlab.codecs.wrapper import Grouping, Wrapper, grouping_of
 from kvlab.numerics.casts import saturate
 
@@ -15,10 +15,7 @@ class Centre(Wrapper):
     """Subtracts each channel's mean over the page, and keeps it in fp16."""
 
     name = "centre"
-
-    @property
-    def traits(self) -> Traits:
-        return replace(self.inner.traits, spans_tokens=True)
+    added_traits = ("spans_tokens",)
 
     @property
     def grouping(self) -> Grouping:

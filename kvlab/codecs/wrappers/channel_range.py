@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from kvlab.codecs.base import Parts, Sample, Site, Traits
+from kvlab.codecs.base import Parts, Sample, Site
 from kvlab.codecs.wrapper import Wrapper
 from kvlab.errors import require
 from kvlab.numerics.rope import Rope
@@ -19,16 +19,13 @@ class ChannelRange(Wrapper):
     """
 
     name = "channel_range"
+    added_traits = ("calibrated",)
 
     coverage: float = 0.99
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0 < self.coverage <= 1, f"coverage must be above 0 and at most 1, not {self.coverage}.")
-
-    @property
-    def traits(self) -> Traits:
-        return replace(self.inner.traits, calibrated=True)
 
     def fit(self, sample: Sample, site: Site) -> dict[str, Tensor]:
         tokens = sample.values.detach().permute(1, 3, 0, 2).flatten(2)  # [heads, channels, all tokens]

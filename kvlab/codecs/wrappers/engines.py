@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from kvlab.codecs.base import Codec, Parts, Site, Traits
-from kvlab.codecs.wrapper import Wrapper
+from kvlab.codecs.wrapper import ChangeOfBasis, Wrapper
 from kvlab.errors import require
 
 
 @dataclass(frozen=True)
-class Interleave(Wrapper):
+class Interleave(ChangeOfBasis):
     """Puts the channels in the order 0, d/2, 1, d/2 + 1, ..., so that each RoPE pair lies side by side."""
 
     name = "interleave"
@@ -30,11 +30,6 @@ class Interleave(Wrapper):
 
     def outward(self, y: Tensor, own: Parts, site: Site) -> Tensor:
         return torch.cat([y[..., 0::2], y[..., 1::2]], -1)
-
-    def query(self, q: Tensor, site: Site) -> Tensor:
-        if not self.traits.transforms_query:
-            return q
-        return self.outward(super().query(self.inward(q, site)[0], site), {}, site)
 
 
 @dataclass(frozen=True)

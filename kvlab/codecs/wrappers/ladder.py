@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvlab.codecs.base import Codec, Coded, Parts, Sample, Site, Traits
-from kvlab.codecs.wrappers.candidates import Candidate, LadderTier, PageStatistics
+from kvlab.codecs.wrappers.candidates import Candidate, LadderTier, page_statistics
 from kvlab.errors import require
 from kvlab.numerics.distortion import quant_error, token_p95_error
 
@@ -143,16 +143,16 @@ class Ladder(Codec):
 
     def _choose(self, x: Tensor, decoded: list[Tensor]) -> dict[str, Tensor]:
         """The notes of `round_trip`, from each candidate's decoding. Only those that have a trial are read."""
-        statistics = PageStatistics.of(x)
+        statistics = page_statistics(x)
         waiting = torch.ones(x.shape[:2], dtype=torch.bool, device=x.device)
         choice, refusals = torch.zeros((2, *waiting.shape), dtype=torch.long, device=x.device).unbind()
         mean_error = p95_error = x.new_full(waiting.shape, torch.nan)
         for index, candidate in enumerate(self._gated):
-            accepted = allowed = waiting & candidate.allows(statistics)
+            accepted = allowed = candidate.allows(waiting, **statistics)
             if candidate.has_trial:
                 mean_error = torch.where(allowed, quant_error(x, decoded[index]), mean_error)
                 p95_error = torch.where(allowed, token_p95_error(x, decoded[index]), p95_error)
-                accepted = allowed & candidate.passes(mean_error, p95_error)
+                accepted = candidate.allows(allowed, quant_error=mean_error, token_p95_error=p95_error)
             waiting = waiting & ~accepted
             choice = choice + waiting
             refusals = refusals + waiting * (1 + allowed.long()) * 3**index

@@ -5,13 +5,13 @@ from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from kvlab.codecs.base import Parts, Site, Traits
+from kvlab.codecs.formats.grouped import join_groups, split_groups
 from kvlab.codecs.wrapper import Wrapper
 from kvlab.errors import require
 from kvlab.numerics.casts import saturate
-from kvlab.numerics.packing import pack_bits, unpack_bits
+from kvlab.numerics.packing import pack_bytes, unpack_bytes
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,12 @@ class Outliers(Wrapper):
         rank = (rows.abs().float().view(torch.int32).long() << 32) - torch.arange(rows.shape[-1], device=x.device)
         index = rank.topk(count).indices
         holes = torch.zeros_like(rows, dtype=torch.bool).scatter(-1, index, True).reshape(x.shape)
-        packed = pack_bits(index, bits).view(torch.uint8)[..., : -(-count * bits // 8)]
-        return self._fill(x, holes), {"values": saturate(rows.gather(-1, index)), "indices": packed.contiguous()}
+        return self._fill(x, holes), {"values": saturate(rows.gather(-1, index)), "indices": pack_bytes(index, bits)}
 
     def outward(self, y: Tensor, own: Parts, site: Site) -> Tensor:
         rows = self._rows(y)
         count, bits = self._count_and_index_bits(rows)
-        packed = own["indices"]
-        words = torch.cat([packed, packed.new_zeros(*packed.shape[:-1], -packed.shape[-1] % 4)], -1)
-        index = unpack_bits(words.view(torch.int32), bits, count).long()
+        index = unpack_bytes(own["indices"], bits, count).long()
         return rows.scatter(-1, index, own["values"].to(y.dtype)).reshape(y.shape)
 
     def inward_gradients(self, gradients: Tensor, own: Parts, site: Site) -> Tensor:
@@ -70,9 +67,9 @@ class Outliers(Wrapper):
         width = x.shape[-1]
         size = grouping.size or width
         total, count = (
-            pad(part, (0, -width % size)).unflatten(-1, (-1, size)).sum(-1, keepdim=True, dtype=torch.float64)
+            split_groups(part, size).sum(-1, keepdim=True, dtype=torch.float64)
             for part in (x.masked_fill(holes, 0), ~holes)
         )
-        means = (total / count.clamp_min(1)).to(x.dtype).expand(*total.shape[:-1], size).flatten(-2)
-        filled = torch.where(holes, means[..., :width], x)
+        means = (total / count.clamp_min(1)).to(x.dtype).expand(*total.shape[:-1], size)
+        filled = torch.where(holes, join_groups(means, width), x)
         return filled.mT if grouping.over_tokens else filled

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from kvlab.codecs.base import Parts, Site
-from kvlab.codecs.wrapper import Wrapper
+from kvlab.codecs.wrapper import ChangeOfBasis
 from kvlab.errors import require
 from kvlab.numerics.hadamard import hadamard, largest_power_of_two_dividing
 from kvlab.numerics.rope import Rope
 
 
 @dataclass(frozen=True)
-class Rotate(Wrapper):
+class Rotate(ChangeOfBasis):
     """Encodes each token in the orthonormal Sylvester Hadamard basis. It costs no bytes."""
 
     name = "rotate"
@@ -41,11 +41,6 @@ class Rotate(Wrapper):
 
     def outward(self, y: Tensor, own: Parts, site: Site) -> Tensor:
         return self._flip(hadamard(y, self._block(site)), site)
-
-    def query(self, q: Tensor, site: Site) -> Tensor:
-        if not self.traits.transforms_query:
-            return q
-        return self.outward(super().query(self.inward(q, site)[0], site), {}, site)
 
     def _flip(self, x: Tensor, site: Site) -> Tensor:
         return x * random_signs(f"rotate {site.seed}", x.shape[-1], x.dtype, x.device) if self.signs else x
