@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +12,7 @@ import torch
 from kvlab.data.chat import conversation_window, read_messages
 from kvlab.data.overlap import ScoredText
 from kvlab.data.public import builtin_text, wikitext2
-from kvlab.data.readers import JSONL_SUFFIXES, HeldText, Text, open_text
+from kvlab.data.readers import JSONL_SUFFIXES, Text
 from kvlab.data.tokenizer import MARGIN, Tokenizer, added_bos, decode, encode, first_tokens
 from kvlab.data.windows import Corpus, Window, hash_text, text_window
 from kvlab.errors import InputError, require
@@ -68,21 +68,23 @@ class Data:
             raise InputError(f"data={self.name} needs a file. Add data.path=FILE.")
         return self.path
 
+    @property
+    def source(self) -> str:
+        """Its name in messages."""
+        return str(self.path or f"data={self.name}")
+
     def text(self) -> Text:
         if self.name == "file":
-            return open_text(self.file, self.field)
-        return HeldText(builtin_text() if self.name == "builtin" else wikitext2("test"))
+            return Text(self.file, self.field)
+        return Text(builtin_text() if self.name == "builtin" else wikitext2("test"))
 
 
 def load_corpus(data: Data, tokenizer: Tokenizer) -> Corpus:
     """The windows to score."""
     data.check()
     if data.name == "chat":
-        found = _conversations(json_lines(data.file), data, tokenizer, data.window, data.score_from or 0)
-        return _chat_corpus(found, tokenizer, data.windows, data.file, "data")
-    source = data.path or f"data={data.name}"
-    cuts = _first_windows(data.text(), tokenizer, data.window, data.windows, source, "data")
-    return _text_corpus(cuts, tokenizer, data.score_from)
+        return _chat_corpus(_conversations(json_lines(data.file), data, tokenizer), data, tokenizer, "data")
+    return _first_windows(data.text(), data, tokenizer, data.source, "data")
 
 
 def load_calibration(
@@ -95,19 +97,17 @@ def load_calibration(
     """
     require(window >= 3 and windows >= 1, "Calibration needs at least 1 window of at least 3 tokens.")
     seen = ScoredText(scored, tokenizer, window)
-    if path is None and data.name == "chat":
-        return _last_conversations(data, tokenizer, seen, window, windows)
+    data = replace(data, window=window, windows=windows, score_from=None)
     if path is None and data.name != "wikitext2":
-        return _text_corpus(_last_windows(data, tokenizer, seen, window, windows), tokenizer, None)
+        return (_last_conversations if data.name == "chat" else _last_windows)(data, tokenizer, seen)
 
-    source = path or "WikiText-2's validation split"
+    source = str(path or "WikiText-2's validation split")
     if path is not None and _holds_conversations(path, data):
-        found = _conversations(json_lines(path), data, tokenizer, window, 0)
-        corpus = _chat_corpus(found, tokenizer, windows, path, "calibration")
+        found = _conversations(json_lines(path), data, tokenizer)
+        corpus = _chat_corpus(found, replace(data, path=path), tokenizer, "calibration")
     else:
-        field = data.field if data.name == "file" else None
-        text = HeldText(wikitext2("validation")) if path is None else open_text(path, field)
-        corpus = _text_corpus(_first_windows(text, tokenizer, window, windows, source, "calibration"), tokenizer, None)
+        text = Text(path or wikitext2("validation"), data.field if data.name == "file" else None)
+        corpus = _first_windows(text, data, tokenizer, source, "calibration")
     for candidate in corpus.windows:
         if run := seen.shared(candidate.ids):
             raise InputError(
@@ -117,9 +117,8 @@ def load_calibration(
     return corpus
 
 
-def _first_windows(
-    text: Text, tokenizer: Tokenizer, window: int, windows: int, source: object, group: str
-) -> list[list[int]]:
+def _first_windows(text: Text, data: Data, tokenizer: Tokenizer, source: str, group: str) -> Corpus:
+    window, windows = data.window, data.windows
     ids = first_tokens(tokenizer, text.pieces(), window * windows)
     require(
         len(ids) >= window,
@@ -127,11 +126,13 @@ def _first_windows(
     )
     if len(ids) < window * windows:
         log.warning("%s fills only %d of the %d windows asked for.", source, len(ids) // window, windows)
-    return [ids[start : start + window] for start in range(0, len(ids) - window + 1, window)]
+    cuts = [ids[start : start + window] for start in range(0, len(ids) - window + 1, window)]
+    return _text_corpus(cuts, tokenizer, data.score_from)
 
 
-def _last_windows(data: Data, tokenizer: Tokenizer, seen: ScoredText, window: int, windows: int) -> list[list[int]]:
+def _last_windows(data: Data, tokenizer: Tokenizer, seen: ScoredText) -> Corpus:
     """Windows cut backwards from the end of the text, passing over those that are scored or repeat what is."""
+    window, windows = data.window, data.windows
     text, size = data.text(), 4 * (window * windows + seen.run + MARGIN)
     while True:
         ending, whole = text.ending(size)
@@ -145,16 +146,15 @@ def _last_windows(data: Data, tokenizer: Tokenizer, seen: ScoredText, window: in
         )
         cuts = list(islice(unseen, windows))
         if len(cuts) == windows or whole or len(ids) > _SEARCH * window * windows + first:
-            _report_unscored(len(cuts), windows, data, f"windows of {window} tokens")
-            return cuts[::-1]
+            _report_unscored(len(cuts), data, f"windows of {window} tokens")
+            return _text_corpus(cuts[::-1], tokenizer, None)
         size *= 2
 
 
-def _report_unscored(found: int, wanted: int, data: Data, what: str) -> None:
-    source = data.path or f"data={data.name}"
-    require(found, f"{source} has no unscored {what} left to calibrate on. {_OWN_TEXT}, or lower data.windows.")
-    if found < wanted:
-        log.warning("%s has only %d unscored %s to calibrate on, not %d.", source, found, what, wanted)
+def _report_unscored(found: int, data: Data, what: str) -> None:
+    require(found, f"{data.source} has no unscored {what} left to calibrate on. {_OWN_TEXT}, or lower data.windows.")
+    if found < data.windows:
+        log.warning("%s has only %d unscored %s to calibrate on, not %d.", data.source, found, what, data.windows)
 
 
 def _text_corpus(cuts: list[list[int]], tokenizer: Tokenizer, score_from: int | None) -> Corpus:
@@ -169,17 +169,16 @@ def _holds_conversations(path: Path, data: Data) -> bool:
     return any((data.field or "messages") in record for _, record in islice(json_lines(path), 1))
 
 
-def _conversations(
-    records: Iterable[tuple[str, dict[str, Any]]], data: Data, tokenizer: Tokenizer, window: int, score_from: int
-) -> Iterator[Window]:
+def _conversations(records: Iterable[tuple[str, dict[str, Any]]], data: Data, tokenizer: Tokenizer) -> Iterator[Window]:
     require(
         tokenizer.chat_template, "This model has no chat template. Use its instruction-tuned version, or data=file."
     )
     for where, record in records:
-        yield conversation_window(record, data.field or "messages", where, tokenizer, window, score_from)
+        yield conversation_window(record, data.field or "messages", where, tokenizer, data.window, data.score_from or 0)
 
 
-def _chat_corpus(found: Iterable[Window], tokenizer: Tokenizer, windows: int, path: Path, group: str) -> Corpus:
+def _chat_corpus(found: Iterable[Window], data: Data, tokenizer: Tokenizer, group: str) -> Corpus:
+    path, windows = data.path, data.windows
     kept, skipped = [], 0
     for conversation in found:
         if len(conversation.scored):
@@ -200,14 +199,14 @@ def _chat_corpus(found: Iterable[Window], tokenizer: Tokenizer, windows: int, pa
     return Corpus(tuple(kept), hash_text(decode(tokenizer, window.ids.tolist()) for window in kept), independent=True)
 
 
-def _last_conversations(data: Data, tokenizer: Tokenizer, seen: ScoredText, window: int, windows: int) -> Corpus:
-    size = 8 * window * windows
+def _last_conversations(data: Data, tokenizer: Tokenizer, seen: ScoredText) -> Corpus:
+    size = 8 * data.window * data.windows
     while True:
         start = max(0, data.file.stat().st_size - size)
         records = list(json_lines(data.file, start))
-        found = _conversations(reversed(records), data, tokenizer, window, 0)
-        kept = list(islice((one for one in found if len(one.scored) and not seen.shared(one.ids)), windows))
-        if len(kept) == windows or start == 0 or len(records) > _SEARCH * windows:
-            _report_unscored(len(kept), windows, data, "conversations")
-            return _chat_corpus(reversed(kept), tokenizer, len(kept), data.file, "calibration")
+        found = _conversations(reversed(records), data, tokenizer)
+        kept = list(islice((one for one in found if len(one.scored) and not seen.shared(one.ids)), data.windows))
+        if len(kept) == data.windows or start == 0 or len(records) > _SEARCH * data.windows:
+            _report_unscored(len(kept), data, "conversations")
+            return _chat_corpus(reversed(kept), replace(data, windows=len(kept)), tokenizer, "calibration")
         size *= 2

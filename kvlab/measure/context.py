@@ -21,7 +21,7 @@ from kvlab.models.configs import context_length, layout_from_config
 from kvlab.models.model import Model
 from kvlab.policies.plan import Plan, make_plan
 from kvlab.policies.policy import Policy
-from kvlab.traces.given import ImportedTrace, open_trace
+from kvlab.traces.foreign import ForeignTrace, open_trace
 from kvlab.traces.trace import Trace
 
 T = TypeVar("T")
@@ -105,7 +105,7 @@ class Context:
         )
 
     @property
-    def given_trace(self) -> Trace | ImportedTrace:
+    def given_trace(self) -> Trace | ForeignTrace:
         path = self.settings.trace
         assert path is not None
         return self.shared.once(("trace", path), lambda: open_trace(path))

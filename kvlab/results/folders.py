@@ -1,10 +1,8 @@
 """The tables of one or several result folders, read as if they were one."""
 
-import json
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -66,14 +64,6 @@ class Folders:
         require(jobs, f"No job is called '{name}'. {suggest(name, labels.dropna())}")
         require(len(jobs) == 1, f"'{name}' fits {len(jobs)} jobs. Name one of them: {', '.join(jobs)}.")
         return jobs[0]
-
-    def record(self, job: str) -> dict[str, Any]:
-        path = self.home[job] / "jobs" / job / "job.json"
-        require(path.is_file(), f"{path} is missing: the folder holds tables only. See the summary's 'command' column.")
-        try:
-            return json.loads(path.read_text(encoding="utf-8"))
-        except ValueError as error:
-            raise InputError(f"{path} is damaged: {error}. Run the job again with force=true.") from error
 
 
 def _check(path: Path) -> None:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from kvlab.errors import require
+from kvlab.errors import explained, require
 from kvlab.files.disk import atomic, user_path
+from kvlab.files.text import read_json
 from kvlab.results.folders import Folders
 from kvlab.results.paired import Comparison, compare
 from kvlab.results.ranking import Ranking, Row, failures, rankings
@@ -70,7 +71,11 @@ class Results:
 
     def record(self, job: str) -> dict[str, Any]:
         """A job's job.json: its resolved config, versions, device and hashes."""
-        return self._source.record(self._source.find(job))
+        job = self._source.find(job)
+        path = self._source.home[job] / "jobs" / job / "job.json"
+        require(path.is_file(), f"{path} is missing: the folder holds tables only. See the summary's 'command' column.")
+        with explained(after=" Or run the job again with force=true."):
+            return read_json(path)
 
     def config(self, job: str) -> dict[str, Any]:
         """A job's resolved config."""

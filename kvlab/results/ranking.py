@@ -1,20 +1,23 @@
 """Jobs of one protocol, best first, with their Pareto front and their ties."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from kvlab.results.folders import Folders
 from kvlab.results.paired import difference, same_tokens
-from kvlab.results.tables import SCHEMAS
+from kvlab.results.tables import EXACT_AGES, SCHEMAS
 
 Row = dict[str, Any]
-T = TypeVar("T")
 MEASURES = {"kl": "KL", "attention_error": "attention error", "quant_error": "page error"}
 BITS = {"bits_per_value": "bits per value", "stored_bits_per_value": "stored bits per value"}
+_NOTES = {"Remarks": "remarks", "Engine checks": "engine_checked"}
+_PLACE = ("layer_id", "kv_head_id", "kind", "token_count", "channels")
+_OUTCOME = ("mode", "bits", "age_bucket", "fallback_reason", "quant_error")
 _TEXT = [field.name for field in SCHEMAS["summary"] if field.type == "string"]
 
 
@@ -38,7 +41,6 @@ class Ranking:
             name=jobs["name"].where(~repeated, jobs["name"] + " [" + jobs["job"].str[:6] + "]"),
             pareto=self._front(jobs),
         )
-        self._kept: dict[object, Any] = {}
 
     def _front(self, jobs: pd.DataFrame) -> np.ndarray:
         if self.measure is None:
@@ -71,11 +73,21 @@ class Ranking:
         """These jobs' rows of a table, with text as categories: group them with `observed=True`."""
         return self.folders.read(name, columns, list(self.jobs["job"])).to_pandas(strings_to_categorical=True)
 
-    def once(self, derive: Callable[["Ranking"], T]) -> T:
-        """`derive(self)`, kept for the next plot that needs it."""
-        if derive not in self._kept:
-            self._kept[derive] = derive(self)
-        return self._kept[derive]
+    def by_job(self, name: str, jobs: Sequence[str] | None = None) -> dict[str, pd.DataFrame]:
+        """Each job's rows of a table that the folders may lack, for the jobs that have any; or only for `jobs`."""
+        if name not in self.folders.table_names:
+            return {}
+        table = self.folders.read(name, jobs=list(self.jobs["job"]) if jobs is None else jobs).to_pandas()
+        return {str(job): rows for job, rows in table.groupby("job")}
+
+    @cached_property
+    def pages(self) -> pd.DataFrame:
+        """The page table, with the `values` that each page holds and whether it is `stored`."""
+        pages = self.table("pages", _PLACE + _OUTCOME)
+        return pages.assign(
+            values=pages["token_count"].fillna(1) * pages["channels"].fillna(1),
+            stored=~pages["age_bucket"].isin(EXACT_AGES),
+        )
 
     @cached_property
     def tokens(self) -> dict[str, pd.DataFrame]:
@@ -136,10 +148,10 @@ def failures(folders: Folders) -> list[Row]:
     return rows
 
 
-def notes(rows: Sequence[Row], column: str) -> dict[str, list[str]]:
-    """Each distinct line of a text column, with the names of the jobs that carry it."""
-    found: dict[str, list[str]] = {}
-    for row in rows:
+def notes(rows: Sequence[Row]) -> dict[str, dict[str, list[str]]]:
+    """Under each heading, every distinct line of its column, with the names of the jobs that carry it."""
+    found: dict[str, dict[str, list[str]]] = {}
+    for (heading, column), row in product(_NOTES.items(), rows):
         for line in dict.fromkeys(filter(None, map(str.strip, row[column].splitlines()))):
-            found.setdefault(line, []).append(row["name"])
+            found.setdefault(heading, {}).setdefault(line, []).append(row["name"])
     return found

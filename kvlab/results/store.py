@@ -28,9 +28,8 @@ def check_folder(out: Path) -> None:
     require(nearest.is_dir(), f"out={out} cannot be a folder, as {nearest} is a file. Choose another out=.")
 
 
-def check_out(out: Path | str) -> None:
+def check_out(out: Path) -> None:
     """Refuse an `out` that is a file, or whose tables could not be rebuilt and so would be lost."""
-    out = Path(out)
     check_folder(out)
     names = table_names(out)
     # Tables first: a job that starts beside this one makes jobs/ before it makes any table.
@@ -47,8 +46,6 @@ def check_landing(out: Path) -> None:
     nearest = next(path for path in (out / "jobs", out, *out.absolute().parents) if path.exists())
     writable = nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
     require(writable, f"Results cannot be written in {nearest}. Choose another out=.")
-    if not (out / "jobs").is_dir():
-        return
     with locked(out):
         for folder in _job_folders(out):
             require(
@@ -83,13 +80,11 @@ def write_job(
     beside its own, whose names and `settings` end in -1, -2 and so on, go with it.
     """
     out = _prepare(out)
-    row = _summary_row({**summary, "job": job})
     with locked(out), atomic(out / "jobs" / job) as draft:
         draft.mkdir()
-        write_table(draft / "summary.parquet", row.schema, [row])
+        _write(draft / "summary.parquet", _summary_row({**summary, "job": job}))
         for name, frame in tables.items():
-            table = _job_table(job, frame)
-            write_table(draft / f"{name}.parquet", table.schema, [table])
+            _write(draft / f"{name}.parquet", _job_table(job, frame))
         text = json.dumps(dict(record), indent=2, ensure_ascii=False, default=str)
         (draft / "job.json").write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
         for name, source in files.items():
@@ -103,8 +98,7 @@ def amend_summary(out: Path, job: str, **columns: str) -> None:
     """Change the text in some columns of a landed job's row."""
     path = out / "jobs" / job / "summary.parquet"
     with locked(out):
-        row = _summary_row(read_table(path).to_pylist()[0] | columns)
-        write_table(path, row.schema, [row])
+        _write(path, _summary_row(read_table(path).to_pylist()[0] | columns))
 
 
 def finished(out: Path | str, job: str) -> bool:
@@ -116,8 +110,7 @@ def finished(out: Path | str, job: str) -> bool:
 def finished_by_inputs(out: Path) -> dict[str, str]:
     """The finished jobs in `out`, by the hash of all their inputs but the device."""
     with locked(out):
-        folders = sorted(_job_folders(out)) if (out / "jobs").is_dir() else []
-        done = [folder for folder in folders if "-" not in folder.name and finished(out, folder.name)]
+        done = [folder for folder in _job_folders(out) if "-" not in folder.name and finished(out, folder.name)]
         return {read_json(folder / "job.json").get("inputs", ""): folder.name for folder in done}
 
 
@@ -141,14 +134,15 @@ def rebuild(out: Path | str) -> None:
 
 
 def _prepare(out: Path | str) -> Path:
-    check_out(out)
+    check_out(Path(out))
     with writing(Path(out)):
         (Path(out) / "jobs").mkdir(parents=True, exist_ok=True)
     return Path(out)
 
 
 def _job_folders(out: Path) -> list[Path]:
-    return [path for path in (out / "jobs").iterdir() if path.is_dir() and not path.name.startswith(".")]
+    paths = sorted((out / "jobs").iterdir()) if (out / "jobs").is_dir() else []
+    return [path for path in paths if path.is_dir() and not path.name.startswith(".")]
 
 
 def _peek(folder: Path) -> dict[str, Any]:
@@ -185,19 +179,20 @@ def _summary_row(summary: Mapping[str, Any]) -> pa.Table:
             value = value.encode(errors="backslashreplace").decode()
         column = pa.array([value], from_pandas=True)
         columns[name] = column if dtype is None else column.cast(dtype)
-    return _without_empty_types(pa.table(columns))
+    return pa.table(columns)
 
 
 def _job_table(job: str, frame: pd.DataFrame) -> pa.Table:
     frame = frame.drop(columns="job", errors="ignore").assign(job=job)
     table = pa.Table.from_pandas(frame, preserve_index=False)
-    return _without_empty_types(table.select(["job", *table.column_names[:-1]]))
+    return table.select(["job", *table.column_names[:-1]])
 
 
-def _without_empty_types(table: pa.Table) -> pa.Table:
-    """A column without values loses the type that pandas guessed, so that other jobs decide it."""
+def _write(path: Path, table: pa.Table) -> None:
+    """Write a job's table. A column without values loses the type that pandas guessed, so that other jobs decide it."""
     columns = [pa.nulls(len(table)) if column.null_count == len(table) else column for column in table.itercolumns()]
-    return pa.table(columns, names=table.column_names)
+    table = pa.table(columns, names=table.column_names)
+    write_table(path, table.schema, [table])
 
 
 def _merge(name: str, paths: list[Path], target: Path) -> None:

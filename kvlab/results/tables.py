@@ -1,7 +1,7 @@
 """The columns of the result tables, and their parquet files."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -105,25 +105,20 @@ def table_names(folder: Path) -> list[str]:
 
 
 def _has_version(path: Path) -> bool:
-    try:
+    with suppress(pa.ArrowException, OSError):
         return _VERSION_KEY in (pq.read_schema(path).metadata or {})
-    except (pa.ArrowException, OSError):
-        return False
+    return False
 
 
 def common_schema(name: str, schemas: Iterable[pa.Schema]) -> pa.Schema:
     """A schema that holds every one of `schemas`, starting with the columns that table `name` always has."""
     usual = SCHEMAS.get(name, pa.schema([("job", _TEXT)]))
-    found: dict[str, dict[pa.DataType, None]] = {column: {} for column in usual.names}
+    found: dict[str, set[pa.DataType]] = {column: set() for column in usual.names}
     for schema in schemas:
         for field in schema:
-            types = found.setdefault(field.name, {})
-            if field.type != pa.null():
-                types[_plain(field.type)] = None
-    fallback = dict(zip(usual.names, usual.types, strict=True))
-    return pa.schema(
-        [(column, _widest(list(types) or [fallback.get(column, pa.null())])) for column, types in found.items()]
-    )
+            found.setdefault(field.name, set()).add(_plain(field.type))
+    fallback = {field.name: {field.type} for field in usual}
+    return pa.schema({key: _widest(types - {pa.null()} or fallback.get(key, types)) for key, types in found.items()})
 
 
 def _plain(dtype: pa.DataType) -> pa.DataType:
@@ -131,9 +126,9 @@ def _plain(dtype: pa.DataType) -> pa.DataType:
     return _TEXT if pa.types.is_large_string(dtype) else dtype
 
 
-def _widest(types: list[pa.DataType]) -> pa.DataType:
+def _widest(types: set[pa.DataType]) -> pa.DataType:
     if len(types) == 1:
-        return types[0]
+        return next(iter(types))
     if all(pa.types.is_integer(dtype) for dtype in types):
         return _WHOLE
     if all(pa.types.is_integer(dtype) or pa.types.is_floating(dtype) or dtype == _FLAG for dtype in types):

@@ -108,10 +108,9 @@ class TraceCache:
             try:
                 with FileLock(path, timeout=0):
                     pass
+                path.unlink(missing_ok=True)
             except Timeout:
                 held = True
-            else:
-                path.unlink(missing_ok=True)
         return held
 
 
@@ -124,8 +123,6 @@ def _size(folder: Path) -> int:
     total = 0
     for root, _, names in os.walk(folder):
         for name in names:
-            try:
+            with suppress(FileNotFoundError):  # another process has just moved it
                 total += (Path(root) / name).stat().st_size
-            except FileNotFoundError:  # another process has just moved it
-                continue
     return total

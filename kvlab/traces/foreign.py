@@ -1,4 +1,4 @@
-"""Keys, values and queries that another tool saved as .safetensors or .npz."""
+"""What trace= may name beside kvlab's own traces: another tool's .safetensors or .npz of keys, values and queries."""
 
 import math
 import re
@@ -16,10 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvlab.attention.scoring import Scoring
 from kvlab.errors import InputError, require
+from kvlab.files.disk import hash_file
 from kvlab.files.tensors import open_safetensors
 from kvlab.files.text import require_file
 from kvlab.layout import Layer, Layout
+from kvlab.traces.trace import Trace, Visitor
 
 MAX_LAYERS = 1024
 MAX_VALUES = 1 << 30  # in one window of one tensor, which is what is held in memory at a time
@@ -40,7 +43,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class ForeignTrace:
-    """A checked file. Each entry of its batch axis is a window."""
+    """A checked file, read as a `Trace` is. Each entry of its batch axis is a window, and every position is scored."""
 
     path: Path
     layout: Layout
@@ -54,6 +57,28 @@ class ForeignTrace:
             raise IndexError(f"{self.path} has no window {window}.")
         return next(_windows(self.path, f"layers.{layer}.{name}", window))
 
+    def scored(self, window: int) -> Tensor:
+        return torch.arange(self.tokens)
+
+    def replay(self, window: int, visit: Visitor, device: torch.device, queries: bool) -> None:
+        """Show `visit` each layer in turn, with plain causal attention."""
+        for layer in self.layout.layers:
+            tensors = [self.read(window, layer.index, name)[None] for name in ("kvq" if queries else "kv")]
+            # The file's float type says how it was saved, not what a model computes in, so nothing is rounded to it.
+            wide = device.type != "mps" and any(x.dtype == torch.float64 for x in tensors)
+            k, v, *q = (x.to(torch.float64 if wide else torch.float32).to(device) for x in tensors)
+            visit(layer, q[0] if q else None, k, v, Scoring(layer.k_channels**-0.5))
+
+    def verify(self) -> str:
+        return hash_file(self.path)
+
+
+def open_trace(path: Path) -> Trace | ForeignTrace:
+    require(path.exists(), f"There is no trace at {path}. Check trace=, or make one with runner=capture.")
+    if not path.is_dir():
+        return open_foreign(path)
+    return Trace(path / "trace" if (path / "trace" / "trace.json").is_file() else path)
+
 
 def open_foreign(path: Path) -> ForeignTrace:
     """Check names, types and shapes from the headers, then read the file once to refuse NaN and infinity."""
@@ -62,7 +87,7 @@ def open_foreign(path: Path) -> ForeignTrace:
         path.suffix.lower() in (".safetensors", ".npz"),
         f"{path} is neither .safetensors nor .npz. Save it as one of those; pickles such as .pt are never opened.",
     )
-    shapes = _npz_shapes(path) if _is_npz(path) else _safetensors_shapes(path)
+    shapes = _npz_shapes(path) if path.suffix.lower() == ".npz" else _safetensors_shapes(path)
     trace = _describe(path, shapes)
     for key, shape in shapes.items():
         for window, values in enumerate(_windows(path, key, 0)):
@@ -124,40 +149,29 @@ def _describe(path: Path, shapes: Shapes) -> ForeignTrace:
     return ForeignTrace(path, Layout(tuple(described), depth=max(layers) + 1), windows, tokens, has_queries)
 
 
-def _is_npz(path: Path) -> bool:
-    return path.suffix.lower() == ".npz"
-
-
 def _windows(path: Path, key: str, first: int) -> Iterator[Tensor]:
     """The windows of one tensor from `first` on, each `[heads, tokens, channels]`."""
-    for values in _npz_windows(path, key, first) if _is_npz(path) else _safetensors_windows(path, key, first):
-        yield values.float() if values.element_size() == 1 else values
+    if path.suffix.lower() == ".npz":
+        yield from _npz_windows(path, key, first)
+        return
+    with open_safetensors(path) as file:
+        tensor = file.get_slice(key)
+        shape = tensor.get_shape()
+        for window in range(first, shape[0]) if len(shape) == 4 else [slice(None)]:
+            values = tensor[window]
+            yield values.float() if values.element_size() == 1 else values.clone()
 
 
-def _not_float(path: Path, key: str, dtype: object) -> str:
-    return f"{path}: {key} has type {dtype}. Save it as floats: float32, float16, or bfloat16 in safetensors."
+def _require_floats(path: Path, key: str, dtype: object, floats: bool) -> None:
+    require(floats, f"{path}: {key} has type {dtype}. Save it as floats: float32, float16, or bfloat16 in safetensors.")
 
 
 def _safetensors_shapes(path: Path) -> Shapes:
-    shapes = {}
     with open_safetensors(path) as file:
-        for key in file.keys():  # noqa: SIM118 (not a dict)
-            tensor = file.get_slice(key)
-            require(
-                tensor.get_dtype() in _FLOATS or not _NAME.fullmatch(key), _not_float(path, key, tensor.get_dtype())
-            )
-            shapes[key] = tuple(tensor.get_shape())
-    return shapes
-
-
-def _safetensors_windows(path: Path, key: str, first: int) -> Iterator[Tensor]:
-    with open_safetensors(path) as file:
-        tensor = file.get_slice(key)
-        if len(tensor.get_shape()) == 3:
-            yield tensor[:].clone()
-        else:
-            for window in range(first, tensor.get_shape()[0]):
-                yield tensor[window].clone()
+        tensors = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
+        for key in filter(_NAME.fullmatch, tensors):
+            _require_floats(path, key, dtype := tensors[key].get_dtype(), dtype in _FLOATS)
+        return {key: tuple(tensor.get_shape()) for key, tensor in tensors.items()}
 
 
 @contextmanager
@@ -195,7 +209,7 @@ def _npz_shapes(path: Path) -> Shapes:
                 shape, fortran, dtype = _npy_header(member)
                 size = entry.file_size - member.tell()
             if _NAME.fullmatch(key):
-                require(dtype.kind == "f" and dtype.itemsize <= 8, _not_float(path, key, dtype))
+                _require_floats(path, key, dtype, dtype.kind == "f" and dtype.itemsize <= 8)
                 require(
                     size == math.prod(shape) * dtype.itemsize,
                     f"{path}: {key} has {size:,} bytes, which is not its shape {list(shape)}. Save it again.",

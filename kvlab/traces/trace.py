@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from kvlab.attention.scoring import Scoring
-from kvlab.errors import InputError, require
+from kvlab.errors import InputError, explained, require
 from kvlab.files.disk import hash_file, hash_json
 from kvlab.files.text import read_json
 from kvlab.layout import Layer, Layout
@@ -100,10 +100,8 @@ class Trace:
             version == FORMAT_VERSION,
             f"{folder} has trace format {version}, and this kvlab reads {FORMAT_VERSION}. Upgrade kvlab.",
         )
-        try:
+        with explained(f"{folder / 'trace.json'} is damaged: ", f" {_AGAIN}"):
             self.manifest = build(Manifest, fields, "")
-        except InputError as error:
-            raise InputError(f"{folder / 'trace.json'} is damaged: {error} {_AGAIN}") from None
         self.layout, self.windows = self.manifest.layout, self.manifest.windows
         self.has_queries = self.manifest.content == "qkv"
 

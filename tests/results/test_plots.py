@@ -70,13 +70,13 @@ def test_layer_errors_are_weighted_by_values_and_leave_out_exact_pages(tmp_path)
 def test_the_mode_mix_shows_shares_of_values(study):
     modes, reasons = kvlab.load(study).plot("modes", jobs=["twin"]).axes
     names = [text.get_text().strip() for text in modes.get_legend().get_texts()]
-    widths = [np.ptp(bars.get_paths()[0].vertices[:, 0]) for bars in modes.collections]
+    widths = [bars[0].get_width() for bars in modes.containers]
     assert dict(zip(names, widths, strict=True)) == {
         "M0, 3-bit": 0.375,
         "M1, 3-bit": 0.375,
         "kept exact": 0.25,
     }
-    assert np.ptp(reasons.collections[0].get_paths()[0].vertices[:, 0]) == 0.375
+    assert reasons.containers[0][0].get_width() == 0.375
 
 
 def test_a_predictor_is_scored_by_the_pairs_that_it_orders_rightly():

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import pandas as pd
 
@@ -46,41 +45,33 @@ def count(amount: int, noun: str) -> str:
     return f"{amount} {noun}{'' if amount == 1 else 's'}"
 
 
-@dataclass(frozen=True)
-class Column:
-    """A heading, and how to show the summary's `keys` under it."""
+# By heading, the summary's columns and how to show them.
+_COLUMNS: dict[str, tuple[list[str], Callable[..., str]]] = {
+    "bits": (["bits_per_value"], "{:.2f}".format),
+    "stored": (["stored_bits_per_value"], "{:.2f}".format),
+    "tables": (["table_bytes"], lambda held: size(held) if held else ""),
+    "KL": (["kl"], number),
+    "95% interval": (["kl_low", "kl_high"], lambda low, high: f"{number(low)}..{number(high)}"),
+    "ppl drift": (["ppl_drift"], _drift),
+    "top-1": (["top1_agreement"], "{:.1%}".format),
+    "found (ref)": (["exact_match", "exact_match_ref"], "{:.0%} ({:.0%})".format),
+    "log p (ref)": (["answer_logprob", "answer_logprob_ref"], "{:.2f} ({:.2f})".format),
+    "same for": (["first_difference"], "{:.1f}".format),
+    "agree": (["agreement"], "{:.0%}".format),
+    "repeats (ref)": (["repetition", "repetition_ref"], "{:.0%} ({:.0%})".format),
+    "attn err": (["attention_error"], number),
+    "page err": (["quant_error"], number),
+    "runs on": (["runs_on"], str),
+}
 
-    heading: str
-    keys: tuple[str, ...]
-    show: Callable[..., str] = number
 
-    def cell(self, row: Row) -> str:
-        values = [row[key] for key in self.keys]
-        return "" if any(pd.isna(value) for value in values) else self.show(*values)
-
-
-_COLUMNS = (
-    Column("bits", ("bits_per_value",), "{:.2f}".format),
-    Column("stored", ("stored_bits_per_value",), "{:.2f}".format),
-    Column("tables", ("table_bytes",), lambda held: size(held) if held else ""),
-    Column("KL", ("kl",)),
-    Column("95% interval", ("kl_low", "kl_high"), lambda low, high: f"{number(low)}..{number(high)}"),
-    Column("ppl drift", ("ppl_drift",), _drift),
-    Column("top-1", ("top1_agreement",), "{:.1%}".format),
-    Column("found (ref)", ("exact_match", "exact_match_ref"), "{:.0%} ({:.0%})".format),
-    Column("log p (ref)", ("answer_logprob", "answer_logprob_ref"), "{:.2f} ({:.2f})".format),
-    Column("same for", ("first_difference",), "{:.1f}".format),
-    Column("agree", ("agreement",), "{:.0%}".format),
-    Column("repeats (ref)", ("repetition", "repetition_ref"), "{:.0%} ({:.0%})".format),
-    Column("attn err", ("attention_error",)),
-    Column("page err", ("quant_error",)),
-    Column("runs on", ("runs_on",), str),
-)
+def _cell(row: Row, keys: list[str], show: Callable[..., str]) -> str:
+    return "" if any(pd.isna(row[key]) for key in keys) else show(*(row[key] for key in keys))
 
 
 def columns(rows: Sequence[Row]) -> dict[str, list[str]]:
     """The cells under each heading, leaving out the columns that no row fills."""
-    cells = {column.heading: [column.cell(row) for row in rows] for column in _COLUMNS}
+    cells = {heading: [_cell(row, *how) for row in rows] for heading, how in _COLUMNS.items()}
     return {heading: column for heading, column in cells.items() if any(column)}
 
 

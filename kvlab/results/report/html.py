@@ -1,10 +1,11 @@
 """What report.html says about each protocol. Its layout is templates/report.html."""
 
 import base64
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from kvlab import __version__
@@ -30,19 +31,6 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Token:
-    """A badly predicted token, and the scored text before it."""
-
-    window: int
-    position: int
-    context: str
-    text: str
-    kl: float
-    chance_ref: float
-    chance: float
-
-
-@dataclass(frozen=True)
 class Listing:
     """A table of text, with as many `rows` of its `total` as are shown."""
 
@@ -53,33 +41,28 @@ class Listing:
 
 
 def report_html(rankings: Sequence[Ranking], failures: Sequence[Row], drawn: Sequence[Drawn]) -> str:
-    sections = []
-    for ranking in rankings:
-        plots = [one for one in drawn if one.ranking is ranking]
-        sections.append(
-            {
-                "ranking": ranking,
-                "front": [one for one in plots if one.plot.name in _FRONTS],
-                "plots": [one for one in plots if one.plot.name not in _FRONTS],
-                "choices": choices(ranking),
-                "notes": {
-                    "Remarks": notes(ranking.rows, "remarks"),
-                    "Engine checks": notes(ranking.rows, "engine_checked"),
-                },
-                "worst": worst_tokens(ranking),
-                "found": tasks.found_by_length(ranking),
-                "texts": tasks.texts(ranking),
-                "memory": memory(ranking),
-                "listings": _other_tables(ranking),
-            }
-        )
     return render(
         "report.html",
-        sections=sections,
+        sections=[_section(ranking, [one for one in drawn if one.ranking is ranking]) for ranking in rankings],
         failures=failures,
         version=__version__,
         embed=lambda one: "data:image/png;base64," + base64.b64encode(one.content).decode(),
     )
+
+
+def _section(ranking: Ranking, plots: list[Drawn]) -> dict[str, object]:
+    return {
+        "ranking": ranking,
+        "front": [one for one in plots if one.plot.name in _FRONTS],
+        "plots": [one for one in plots if one.plot.name not in _FRONTS],
+        "choices": choices(ranking),
+        "notes": notes(ranking.rows),
+        "worst": worst_tokens(ranking),
+        "found": tasks.found_by_length(ranking),
+        "texts": tasks.texts(ranking),
+        "memory": memory(ranking),
+        "listings": _other_tables(ranking),
+    }
 
 
 def choices(ranking: Ranking) -> list[Choice]:
@@ -106,27 +89,22 @@ def _caveats(ranking: Ranking, row: Row, limit: float) -> list[str]:
     return caveats
 
 
-def worst_tokens(ranking: Ranking) -> list[tuple[Row, list[Token]]]:
+def worst_tokens(ranking: Ranking) -> list[tuple[Row, list[Any]]]:
     """For a few jobs along the front, the tokens with the highest KL."""
     lossy = {job for job, tokens in ranking.tokens.items() if tokens["kl"].max() > 0}
     rows = ranking.featured(lossy, _WORST_JOBS)
-    table = ranking.folders.read("tokens", jobs=[row["job"] for row in rows]).to_pandas()
-    found = []
-    for row in rows:
-        tokens = table[table["job"] == row["job"]].sort_values(["window", "position"]).reset_index(drop=True)
-        found.append((row, [_token(tokens, at) for at in tokens["kl"].nlargest(_WORST_TOKENS).index]))
-    return found
+    tables = ranking.by_job("tokens", [row["job"] for row in rows])
+    return [(row, _worst(tables[row["job"]])) for row in rows]
 
 
-def _token(tokens: pd.DataFrame, at: int) -> Token:
-    *before, token = tokens.iloc[max(0, at - _CONTEXT) : at + 1].to_dict("records")
-    *context, text = (
-        row["token_text"].replace("\n", "↵") if isinstance(row["token_text"], str) else f"[{row['token_id']}]"
-        for row in (*before, token)
-        if row["window"] == token["window"]
-    )
-    chances = math.exp(-token["nll_ref"]), math.exp(-token["nll"])
-    return Token(token["window"], token["position"], "".join(context), text, token["kl"], *chances)
+def _worst(tokens: pd.DataFrame) -> list[Any]:
+    """Those rows of the tokens table, with each one's `text`, scored `context`, `chance_ref` and `chance`."""
+    tokens = tokens.sort_values(["window", "position"], ignore_index=True)
+    texts = tokens["token_text"].fillna(tokens["token_id"].map("[{}]".format)).str.replace("\n", "↵")
+    worst = tokens.assign(text=texts).nlargest(_WORST_TOKENS, "kl")
+    before = [texts[tokens["window"] == tokens["window"][at]].loc[at - _CONTEXT : at - 1] for at in worst.index]
+    worst = worst.assign(chance_ref=np.exp(-worst["nll_ref"]), chance=np.exp(-worst["nll"]))
+    return list(worst.assign(context=list(map("".join, before))).itertuples())
 
 
 def memory(ranking: Ranking) -> Listing | None:

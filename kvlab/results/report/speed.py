@@ -63,12 +63,9 @@ def ratio_table(bench: pd.DataFrame, clock: str = "seconds") -> pd.DataFrame:
         of, to = (_fastest(cost, name) for name in (ratio.of, ratio.to))
         if of is None and to is None:
             continue
-        figures = [np.nan] * 3
-        if of is not None and to is not None:
-            figures = list(cost.loc[of].to_numpy() / cost.loc[to].to_numpy()[[0, 2, 1]])
-        sides = {"of": of or ratio.of.removesuffix(", rows of "), "to": to or ratio.to}
-        limits = {"at_most": ratio.at_most, "at_least": ratio.at_least}
-        rows.append(sides | dict(zip(("ratio", "low", "high"), figures, strict=True)) | limits)
+        over, under = cost.reindex([of, to]).to_numpy()
+        sides = of or ratio.of.removesuffix(", rows of "), to or ratio.to
+        rows.append([*sides, *over / under[[0, 2, 1]], ratio.at_most, ratio.at_least])
     table = pd.DataFrame(rows, columns=["of", "to", "ratio", "low", "high", "at_most", "at_least"])
     return table.astype(dict.fromkeys(table.columns[2:], float))
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
 
 import pandas as pd
 
@@ -22,17 +21,9 @@ class Pair:
     rest: str
 
 
-def by_job(ranking: Ranking, name: str) -> dict[str, pd.DataFrame]:
-    """The rows of a table that only some runners write, for each job that has any."""
-    if name not in ranking.folders.table_names:
-        return {}
-    table = ranking.folders.read(name, jobs=list(ranking.jobs["job"])).to_pandas()
-    return {str(job): rows for job, rows in table.groupby("job")}
-
-
 def found_by_length(ranking: Ranking) -> list[list[str]]:
     """Two rows of headings, task and length; then the answers found by the unquantized model and by each job."""
-    jobs = by_job(ranking, "retrieval")
+    jobs = ranking.by_job("retrieval")
     if not jobs:
         return []
 
@@ -40,10 +31,10 @@ def found_by_length(ranking: Ranking) -> list[list[str]]:
         return [f"{rows[column].sum()}/{len(rows)}" for _, rows in answers.groupby(["task", "length"])]
 
     first = next(iter(jobs.values()))
-    places: list[Any] = [place for place, _ in first.groupby(["task", "length"])]
+    places = first.groupby(["task", "length"], as_index=False).size()
     return [
-        ["task", *(task for task, _ in places)],
-        ["tokens", *(str(length) for _, length in places)],
+        ["task", *places["task"]],
+        ["tokens", *map(str, places["length"])],
         [UNQUANTIZED, *counts(first, "exact_match_ref")],
         *(
             [f"{row['rank']}. {row['name']}", *counts(jobs[row["job"]], "exact_match")]
@@ -55,7 +46,7 @@ def found_by_length(ranking: Ranking) -> list[list[str]]:
 
 def texts(ranking: Ranking) -> list[tuple[Row, list[Pair]]]:
     """For a few jobs along the front, the texts that leave the unquantized model's soonest."""
-    jobs = by_job(ranking, "generations")
+    jobs = ranking.by_job("generations")
     found = []
     for row in ranking.featured(jobs, _MOST_JOBS):
         soonest = jobs[row["job"]].sort_values(["same_text", "first_difference", "window"]).head(_MOST_PROMPTS)

@@ -20,8 +20,7 @@ def summary_text(rankings: Sequence[Ranking], failures: Sequence[Row]) -> str:
         _list("Failed", [f"{row['name']}: {row['error'].strip() or 'no error was recorded'}" for row in failures])
     )
     rows = [row for ranking in rankings for row in ranking.rows]
-    for heading, column in (("Remarks", "remarks"), ("Engine checks", "engine_checked")):
-        found = notes(rows, column)
+    for heading, found in notes(rows).items():
         blocks.append(_list(heading, [f"{cells.who(names, len(rows))}: {text}" for text, names in found.items()]))
     return "\n\n".join("\n".join(block) for block in blocks if block) or "No jobs."
 

@@ -1,7 +1,7 @@
 """Every plot, by the table that it draws. One that is listed in `PLOTS` is saved, reported and offered by `.plot`."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -94,7 +94,7 @@ class Drawn:
         return folder / self.file_name
 
 
-def _plots(tables: Sequence[str]) -> dict[str, Plot]:
+def _plots(tables: Container[str] = PLOTS) -> dict[str, Plot]:
     return {plot.name: plot for table, plots in PLOTS.items() if table in tables for plot in plots}
 
 
@@ -109,8 +109,7 @@ def _figures(ranking: Ranking, name: str | None = None) -> Iterator[tuple[Plot, 
 
 def draw_one(ranking: Ranking, name: str | None) -> Figure:
     """The plot called `name`, or the first that has something to show."""
-    known = _plots(list(PLOTS))
-    require(name is None or name in known, f"There is no plot called '{name}'. {suggest(name, known)}")
+    require(name is None or name in _plots(), f"There is no plot called '{name}'. {suggest(name, _plots())}")
     for _, figure in _figures(ranking, name):
         return figure
     others = ", ".join(plot.name for plot, _ in _figures(ranking)) or "none"
@@ -130,4 +129,4 @@ def draw_all(rankings: Sequence[Ranking], format: str) -> list[Drawn]:
 
 def is_plot(path: Path) -> bool:
     """Whether `draw_all` could have named this file."""
-    return re.sub(r"-[0-9a-f]{8}$", "", path.stem) in _plots(list(PLOTS))
+    return re.sub(r"-[0-9a-f]{8}$", "", path.stem) in _plots()

@@ -1,10 +1,10 @@
 """Placing labels beside points so that they cover neither each other nor the data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.text import Text
 from numpy.typing import NDArray
 
 from kvlab.results.report.plots.style import GREY, text_width
@@ -16,23 +16,14 @@ _REACHES = (_NEAR, 13, 21, 31, 44, 60, 80, 110)
 _ANGLES = np.radians(np.arange(0, 360, 22.5))
 
 
-@dataclass(frozen=True)
-class Label:
-    text: str
-    x: float
-    y: float
-    size: float
-    colour: str
-
-
-def place(panel: Axes, labels: Sequence[Label], lines: Sequence[NDArray[np.float64]] = ()) -> None:
-    """Give each label, in order, the nearest free spot, with a leader line if that is not beside its point.
+def place(panel: Axes, labels: Sequence[Text], lines: Sequence[NDArray[np.float64]] = ()) -> None:
+    """Move each label, in order, from its point to the nearest free spot, with a leader line if that is not beside it.
 
     `lines` are paths to keep clear of where that is cheap, each `[corners, 2]` in data units. The panel's limits must
     be final.
     """
     scale = 72 / panel.figure.dpi
-    points = panel.transData.transform([(label.x, label.y) for label in labels]) * scale
+    points = panel.transData.transform([label.get_position() for label in labels]) * scale
     frame = np.asarray(panel.bbox.extents) * scale
     taken = np.hstack([points - _MARKER, points + _MARKER])
     paths = [panel.transData.transform(line) * scale for line in lines]
@@ -41,7 +32,8 @@ def place(panel: Axes, labels: Sequence[Label], lines: Sequence[NDArray[np.float
     reach, angle = (grid.ravel() for grid in np.meshgrid(_REACHES, _ANGLES))
     way = np.stack([np.cos(angle), np.sin(angle)], axis=1)
     for label, point in zip(labels, points, strict=True):
-        half = np.array([text_width(label.text, label.size) * 36 + 1.5, label.size / 2 + 0.5])
+        size = float(label.get_fontsize())
+        half = np.array([text_width(label.get_text(), size) * 36 + 1.5, size / 2 + 0.5])
         tips = point + way * reach[:, None]
         centres = tips + np.clip(2.6 * way, -1, 1) * half
         spots = np.hstack([centres - half, centres + half])
@@ -55,7 +47,7 @@ def place(panel: Axes, labels: Sequence[Label], lines: Sequence[NDArray[np.float
         best = int(np.argmin(cost + 150 * crossed.sum(axis=1) + 8 * _overlap(spots, leaders)))
         taken = np.vstack([taken, spots[best]])
         start, tip, (x, y) = panel.transData.inverted().transform(np.array([point, tips[best], centres[best]]) / scale)
-        panel.text(x, y, label.text, size=label.size, color=label.colour, ha="center", va="center", zorder=5)
+        label.set(x=x, y=y, ha="center", va="center", zorder=5)
         if reach[best] > _NEAR:
             panel.plot(*zip(start, tip, strict=True), color=GREY, linewidth=0.5, zorder=1)
             steps = np.linspace(point, tips[best], 8)
@@ -68,6 +60,5 @@ def _boxes(starts: NDArray[np.float64], ends: NDArray[np.float64]) -> Boxes:
 
 def _overlap(spots: Boxes, boxes: Boxes) -> NDArray[np.float64]:
     """The area that each of `spots` shares with `boxes`."""
-    across = np.minimum(spots[:, None, 2], boxes[:, 2]) - np.maximum(spots[:, None, 0], boxes[:, 0])
-    down = np.minimum(spots[:, None, 3], boxes[:, 3]) - np.maximum(spots[:, None, 1], boxes[:, 1])
-    return (across.clip(0) * down.clip(0)).sum(axis=1)
+    sides = np.minimum(spots[:, None, 2:], boxes[:, 2:]) - np.maximum(spots[:, None, :2], boxes[:, :2])
+    return sides.clip(0).prod(axis=2).sum(axis=1)

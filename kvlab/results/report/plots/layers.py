@@ -4,39 +4,37 @@ import itertools
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from kvlab.results.ranking import Ranking
 from kvlab.results.report.cells import number
-from kvlab.results.report.plots.pages import KINDS, weighted_pages
+from kvlab.results.report.plots.pages import KINDS
 from kvlab.results.report.plots.style import (
     COLOURS,
     NOISE,
     colour_bar,
     heat_map,
-    label_room,
     legend_below,
     legend_room,
     log_axis,
     log_range,
-    name_rows,
+    named_rows,
     sheet,
     tags,
 )
 
 _MOST_MAPS = 4
 _ATTENTION = "attention error"
-_DIVERGING = "RdYlBu_r"
 
 
 def _errors(ranking: Ranking) -> dict[str, pd.DataFrame]:
     """For keys, values and attention, the `total` error and its `weight`, indexed by job, layer and head."""
-    pages = ranking.once(weighted_pages)
-    pages = pages.assign(weight=pages["values"].where(pages["stored"] & pages["quant_error"].notna(), 0))
-    pages = pages.assign(total=pages["quant_error"] * pages["weight"])
+    pages = ranking.pages
+    weight = pages["values"].where(pages["stored"] & pages["quant_error"].notna(), 0)
+    pages = pages.assign(weight=weight, total=pages["quant_error"] * weight)
     sums = pages.groupby(["kind", "job", "layer_id", "kv_head_id"], observed=True)[["total", "weight"]].sum()
     kinds = sums.index.get_level_values(0)
     found = {f"page error of {name}": sums[kinds == kind].droplevel(0) for kind, name in KINDS.items()}
@@ -56,7 +54,7 @@ def _mean(sums: pd.DataFrame) -> pd.DataFrame:
 
 
 def error_by_layer(ranking: Ranking) -> Figure | None:
-    errors = ranking.once(_errors)
+    errors = _errors(ranking)
     if not errors:
         return None
     lossy = _lossy(errors)
@@ -70,48 +68,36 @@ def error_by_layer(ranking: Ranking) -> Figure | None:
 
 
 def _lines(ranking: Ranking, grids: dict[str, pd.DataFrame], names: list[str]) -> Figure:
-    figure, panels = sheet(ranking, "Error by layer", 1, len(grids), left=0.7, bottom=legend_room(len(names)))
+    figure, panels = sheet(ranking, "Error by layer", len(grids), left=0.7, bottom=legend_room(len(names)))
     for panel, (title, grid) in zip(panels, grids.items(), strict=True):
         log_axis(panel, "y", log_range(grid.to_numpy()))
-        for errors, colour in zip(grid.to_numpy(), COLOURS, strict=False):
-            shown = np.where(errors > NOISE, errors, np.nan)
-            panel.plot(grid.columns, shown, color=colour, marker=".", markersize=4, linewidth=1.2)
+        for errors, name in zip(grid.where(grid > NOISE).to_numpy(), names, strict=True):
+            panel.plot(grid.columns, errors, marker=".", markersize=4, linewidth=1.2, label=name)
         panel.set(title=title, xlabel="layer")
         panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    legend_below(figure, [Line2D([], [], color=colour) for colour in COLOURS[: len(names)]], names)
+    legend_below(figure, panels[:1])
     return figure
 
 
 def _rows(ranking: Ranking, grids: dict[str, pd.DataFrame], names: list[str]) -> Figure:
-    figure, panels = sheet(
-        ranking,
-        "Error by layer, as a multiple of each policy's mean",
-        1,
-        len(grids),
-        height=0.17 * len(names),
-        left=label_room(names),
-        bottom=1.0,
-        gaps=(0.3, 0),
-    )
-    relative = [grid.div(grid.mean(axis=1), axis=0) for grid in grids.values()]
-    norm = _around_one(relative)
-    for panel, title, grid in zip(panels, grids, relative, strict=True):
-        mesh = heat_map(panel, grid, norm, _DIVERGING)
-        panel.set(title=title, xlabel="layer", yticks=[])
-    colour_bar(figure, mesh)
-    name_rows(panels[0], names)
+    title = "Error by layer, as a multiple of each policy's mean"
+    figure, panels = named_rows(ranking, title, names, list(grids), bottom=1.0)
+    relative = (grid.div(grid.mean(axis=1), axis=0) for grid in grids.values())
+    _relative_maps(figure, list(zip(panels, relative, strict=True)))
+    for panel in panels:
+        panel.set(xlabel="layer", yticks=[])
     return figure
 
 
 def error_by_head(ranking: Ranking) -> Figure | None:
-    errors = ranking.once(_errors)
+    errors = _errors(ranking)
     rows = ranking.featured(_lossy(errors), _MOST_MAPS)
     if not rows:
         return None
     figure, panels = sheet(
         ranking,
         "Error by layer and head, as a multiple of each map's mean",
-        len(rows),
+        len(rows) * len(errors),
         len(errors),
         height=1.25,
         left=0.6,
@@ -129,10 +115,7 @@ def error_by_head(ranking: Ranking) -> Figure | None:
         else:
             panel.set_title(f"{title}: none")
             panel.set_axis_off()
-    norm = _around_one([grid for _, grid in maps])
-    for panel, grid in maps:
-        mesh = heat_map(panel, grid, norm, _DIVERGING)
-    colour_bar(figure, mesh)
+    _relative_maps(figure, maps)
     for panel in panels[-len(errors) :]:
         panel.set_xlabel("layer")
     names = tags(ranking, 90)
@@ -141,8 +124,10 @@ def error_by_head(ranking: Ranking) -> Figure | None:
     return figure
 
 
-def _around_one(grids: list[pd.DataFrame]) -> LogNorm:
-    """One scale for maps that are each divided by their mean: policies differ far more than their layers do."""
-    _, highest = log_range(np.concatenate([grid.to_numpy().ravel() for grid in grids]), margin=1)
+def _relative_maps(figure: Figure, maps: list[tuple[Axes, pd.DataFrame]]) -> None:
+    """Draw on one scale maps that are each divided by their mean: policies differ far more than their layers do."""
+    _, highest = log_range(np.concatenate([grid.to_numpy().ravel() for _, grid in maps]), margin=1)
     reach = min(max(highest, 2), 10)
-    return LogNorm(1 / reach, reach)
+    for panel, grid in maps:
+        mesh = heat_map(panel, grid, LogNorm(1 / reach, reach), "RdYlBu_r")
+    colour_bar(figure, mesh)

@@ -1,7 +1,5 @@
 """The plots of runner=sensitivity."""
 
-import math
-
 import pandas as pd
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
@@ -10,7 +8,7 @@ from kvlab.results.ranking import Ranking
 from kvlab.results.report.cells import shorten
 from kvlab.results.report.plots.style import GREY, colour_bar, heat_map, log_axis, log_range, plain, sheet
 
-_MOST_PANELS, _COLUMNS = 16, 3
+_MOST_PANELS = 16
 
 
 def _groups(ranking: Ranking, table: pd.DataFrame, by: list[str]) -> list[tuple[str, pd.DataFrame]]:
@@ -30,7 +28,7 @@ def sensitivity_by_head(ranking: Ranking) -> Figure | None:
     groups = _groups(ranking, table, ["codec", "kind"])
     height = min(2.4, 0.25 + 0.12 * table["kv_head_id"].nunique())
     title = "Estimated KL of quantizing one head alone"
-    figure, panels = sheet(ranking, title, len(groups), height=height, bottom=1.15, gaps=(0, 0.6))
+    figure, panels = sheet(ranking, title, len(groups), 1, height=height, bottom=1.15, gaps=(0, 0.6))
     low, high = log_range(table["kl"], margin=1.01)
     norm = LogNorm(max(low, high / 1e5), high)
     for (name, rows), panel in zip(groups, panels, strict=True):
@@ -47,10 +45,9 @@ def sensitivity_check(ranking: Ranking) -> Figure | None:
         return None
     table = table.dropna(subset="direct_kl")
     groups = _groups(ranking, table, ["codec"])
-    columns = min(len(groups), _COLUMNS)
     title = "Each layer's estimated KL against its direct measurement"
-    figure, panels = sheet(ranking, title, math.ceil(len(groups) / columns), columns, height=3.4)
-    for (name, rows), panel in zip(groups, panels, strict=False):
+    figure, panels = sheet(ranking, title, len(groups), height=3.4)
+    for (name, rows), panel in zip(groups, panels, strict=True):
         limits = log_range(rows[["kl", "direct_kl"]])
         panel.plot(limits, limits, color=GREY, linewidth=0.8)
         for kind, own in rows.groupby("kind", observed=True):
@@ -59,6 +56,4 @@ def sensitivity_check(ranking: Ranking) -> Figure | None:
             log_axis(panel, axis, limits, most=4)
         panel.set(title=name, xlabel="measured alone", ylabel="estimated")
         panel.legend()
-    for panel in panels[len(groups) :]:
-        panel.remove()
     return figure

@@ -1,34 +1,27 @@
 """The plot of runner=shortlist."""
 
-import math
-
 from matplotlib.figure import Figure
 
 from kvlab.results.ranking import Ranking
 from kvlab.results.report.plots.style import GREY, legend_below, legend_room, sheet, tags
 
 _RANKINGS = ("truth", "sketch", "envelope", "recency")
-_COLUMNS = 3
 
 
 def attention_on_shortlist(ranking: Ranking) -> Figure | None:
-    table = ranking.table("shortlist")
-    jobs = [job for job in ranking.jobs["job"] if (table["job"] == job).any()]
-    if not jobs:
+    jobs = ranking.by_job("shortlist")
+    names = {job: tag for job, tag in tags(ranking, 36).items() if job in jobs}
+    if not names:
         return None
-    columns = min(len(jobs), _COLUMNS)
     title = "Attention held by a query head's top stored pages"
-    figure, panels = sheet(ranking, title, math.ceil(len(jobs) / columns), columns, bottom=legend_room(1))
-    names = tags(ranking, 36)
-    for job, panel in zip(jobs, panels, strict=False):
-        means = table[table["job"] == job].groupby("top")[[*_RANKINGS, "stored_mass"]].mean()
-        handles = [panel.plot(means.index, means[name], ".-")[0] for name in _RANKINGS]
-        handles.append(panel.axhline(means["stored_mass"].mean(), color=GREY, linestyle="--"))
-        panel.set(title=names[job], xlabel="pages on the list", xscale="log", ylim=(0, None))
+    figure, panels = sheet(ranking, title, len(names), bottom=legend_room(1))
+    for (job, tag), panel in zip(names.items(), panels, strict=True):
+        means = jobs[job].groupby("top")[[*_RANKINGS, "stored_mass"]].mean()
+        panel.plot(means.index, means[list(_RANKINGS)], ".-", label=[f"ranked by {name}" for name in _RANKINGS])
+        panel.axhline(means["stored_mass"].mean(), color=GREY, linestyle="--", label="all stored pages")
+        panel.set(title=tag, xlabel="pages on the list", xscale="log", ylim=(0, None))
         panel.set_xticks(means.index, [str(top) for top in means.index])
         panel.minorticks_off()
     panels[0].set_ylabel("share of all attention")
-    for panel in panels[len(jobs) :]:
-        panel.remove()
-    legend_below(figure, handles, [*(f"ranked by {name}" for name in _RANKINGS), "all stored pages"], columns=5)
+    legend_below(figure, panels[:1], columns=5)
     return figure

@@ -27,8 +27,10 @@ from numpy.typing import ArrayLike
 
 from kvlab.results.ranking import Ranking
 from kvlab.results.report.cells import shorten
+from kvlab.results.report.layout import printable
 
 WIDTH = 10.0
+_RIGHT = 0.3
 FONT = 9
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
@@ -81,7 +83,7 @@ class Sheet(Figure):
 
 def plain(text: object) -> str:
     """`text` as matplotlib will show it letter for letter, and not as mathematics."""
-    return "".join(letter if letter.isprintable() else " " for letter in str(text)).replace("$", r"\$")
+    return printable(str(text)).replace("$", r"\$")
 
 
 def text_width(text: str, size: float = FONT) -> float:
@@ -103,48 +105,49 @@ def tags(ranking: Ranking, width: int = 40) -> dict[str, str]:
     }
 
 
-def label_room(labels: Sequence[str]) -> float:
-    """The margin, in inches, that `labels` need beside an axis."""
-    return 0.35 + max(text_width(label) for label in sorted(labels, key=len)[-4:])
-
-
 def sheet(
     ranking: Ranking,
     title: str,
-    rows: int = 1,
-    columns: int = 1,
+    count: int = 1,
+    columns: int = 3,
     *,
     height: float = 3.0,
     left: float = 0.85,
-    right: float = 0.3,
     top: float = 0.9,
     bottom: float = 0.6,
     gaps: tuple[float, float] = (0.75, 0.75),
 ) -> tuple[Figure, list[Axes]]:
-    """A titled figure and its panels, row by row. `height` of a panel, margins and `gaps` (across, down) in inches."""
+    """A titled figure of `count` panels in rows. A panel's `height`, margins and `gaps` (across, down) in inches."""
+    rows, columns = math.ceil(count / columns), min(count, columns)
     total = top + rows * height + (rows - 1) * gaps[1] + bottom
-    width = (WIDTH - left - right - (columns - 1) * gaps[0]) / columns
+    width = (WIDTH - left - _RIGHT - (columns - 1) * gaps[0]) / columns
     figure = Sheet(figsize=(WIDTH, total))
     figure.text(0.012, 1 - 0.1 / total, plain(title), size=FONT + 3, weight="bold", va="top")
     figure.text(0.012, 1 - 0.35 / total, plain(shorten(ranking.title, 140)), color=GREY, va="top")
-    panels = [
-        figure.add_axes(
-            (
-                (left + column * (width + gaps[0])) / WIDTH,
-                (bottom + (rows - 1 - row) * (height + gaps[1])) / total,
-                width / WIDTH,
-                height / total,
-            )
-        )
-        for row in range(rows)
-        for column in range(columns)
-    ]
+    figure.subplots_adjust(left / WIDTH, bottom / total, 1 - _RIGHT / WIDTH, 1 - top / total)
+    grid = figure.add_gridspec(rows, columns, wspace=gaps[0] / width, hspace=gaps[1] / height)
+    return figure, [figure.add_subplot(grid[index]) for index in range(count)]
+
+
+def named_rows(
+    ranking: Ranking, title: str, names: Sequence[str], titles: Sequence[str], bottom: float = 0.6, gap: float = 0.35
+) -> tuple[Figure, list[Axes]]:
+    """A sheet of panels side by side under `titles`, with a row for each of `names` at y = 0, 1, ... from the top."""
+    left = 0.35 + max(text_width(name) for name in sorted(names, key=len)[-4:])
+    height = 0.3 + 0.19 * len(names)
+    figure, panels = sheet(ranking, title, len(titles), height=height, left=left, bottom=bottom, gaps=(gap, 0))
+    for panel, heading in zip(panels, titles, strict=True):
+        panel.set(title=heading, ylim=(len(names) - 0.3, -0.7), yticks=[])
+    # The names are not ticks, which cost ten times as much to draw.
+    for row, name in enumerate(names):
+        panels[0].text(-0.015, row, name, transform=panels[0].get_yaxis_transform(), ha="right", va="center_baseline")
     return figure, panels
 
 
-def legend_below(figure: Figure, handles: Sequence[Any], labels: Sequence[str], columns: int = 3) -> None:
-    """A legend in the bottom margin, which should be `legend_room` high."""
-    figure.legend(handles, labels, loc="lower center", ncols=columns, columnspacing=1.2, handlelength=1.4)
+def legend_below(figure: Figure, panels: Sequence[Axes], columns: int = 3) -> None:
+    """A legend of the labelled lines of `panels` in the bottom margin, which should be `legend_room` high."""
+    lines = [line for panel in panels for line in panel.get_legend_handles_labels()[0]]
+    figure.legend(handles=lines, loc="lower center", ncols=columns, columnspacing=1.2, handlelength=1.4)
 
 
 def legend_room(entries: int, columns: int = 3) -> float:
@@ -177,13 +180,6 @@ def log_axis(panel: Axes, which: str, limits: tuple[float, float], most: int = 7
     axis = panel.xaxis if which == "x" else panel.yaxis
     log_ticks(axis, *limits, most)
     axis.grid(True)
-
-
-def name_rows(panel: Axes, names: Sequence[str]) -> None:
-    """Write `names` left of the rows at y = 0, 1, ... They are not ticks, which cost ten times as much to draw."""
-    panel.set_yticks([])
-    for row, name in enumerate(names):
-        panel.text(-0.015, row, name, transform=panel.get_yaxis_transform(), ha="right", va="center_baseline")
 
 
 def heat_map(panel: Axes, grid: pd.DataFrame, norm: Normalize, colours: str = "viridis") -> ScalarMappable:

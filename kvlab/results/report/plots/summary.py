@@ -1,21 +1,21 @@
 """Plots of the summary: the Pareto front, and how well cheap errors predict KL."""
 
 import math
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from kvlab.results.ranking import BITS, MEASURES, Ranking
-from kvlab.results.report.plots.labels import Label, place
+from kvlab.results.report.plots.labels import place
 from kvlab.results.report.plots.style import COLOURS, FONT, GREY, NOISE, log_axis, log_range, sheet, tags
 
 _MOST_NAMES = 16
 _KEY_LINE = 0.152
 _INK = "#1f2328"
-_LOOKS = {
+_LOOKS: dict[str, dict[str, Any]] = {
     "on the front": {"color": COLOURS[0], "marker": "o", "markersize": 6},
     "behind it": {"color": GREY, "marker": "o", "markersize": 4.5},
     "declared bits": {"color": COLOURS[1], "marker": "D", "markersize": 5, "markerfacecolor": "white"},
@@ -36,11 +36,12 @@ def _frontier(ranking: Ranking, measure: str) -> Figure | None:
         return None
     crowded = len(jobs) > _MOST_NAMES
     key = [tag for job, tag in tags(ranking, 46).items() if job in set(jobs["job"])] if crowded else []
+    key_room = 0.15 + _KEY_LINE * math.ceil(len(key) / 3) if key else 0
     figure, (panel,) = sheet(
         ranking,
         f"{MEASURES[measure][0].upper()}{MEASURES[measure][1:]} against bits",
         height=6.0 if crowded else 4.2,
-        bottom=0.6 + (0.15 + _KEY_LINE * math.ceil(len(key) / 3) if crowded else 0),
+        bottom=0.6 + key_room,
     )
     yardstick = ranking.yardstick if measure == "kl" else None
     ends = jobs[["kl_low", "kl_high"]].to_numpy() if measure == "kl" else np.full((len(jobs), 2), np.nan)
@@ -63,43 +64,33 @@ def _frontier(ranking: Ranking, measure: str) -> Figure | None:
     kinds = np.select([front, jobs["declared"].to_numpy()], ["on the front", "declared bits"], "behind it")
     bars = np.isfinite(ends).all(axis=1) & ~lossless
     ends = ends.clip(bottom, top)
-    colours = [str(_LOOKS[kind]["color"]) for kind in kinds[bars]]
+    colours = [_LOOKS[kind]["color"] for kind in kinds[bars]]
     panel.vlines(x[bars], ends[bars, 0], ends[bars, 1], colors=colours, linewidth=1)
     corners = np.stack([x[front], y[front]], axis=1)[np.argsort(x[front])]
     stairs = np.stack([corners[:, 0].repeat(2)[1:], corners[:, 1].repeat(2)[:-1]], axis=1)
     panel.plot(*stairs.T, color=COLOURS[0], linewidth=1, alpha=0.45)
     lines = [stairs, *(np.array([[at, low], [at, high]]) for at, (low, high) in zip(x[bars], ends[bars], strict=True))]
-    handles: list[Line2D] = []
     for kind, look in _LOOKS.items():
         if (kinds == kind).any():
-            (dots,) = panel.plot(x[kinds == kind], y[kinds == kind], linestyle="none", label=kind, zorder=4)
-            dots.set(**look)
-            handles.append(dots)
+            panel.plot(x[kinds == kind], y[kinds == kind], linestyle="none", label=kind, zorder=4, **look)
     if yardstick:
-        handles.append(panel.axhline(yardstick, color=COLOURS[2], linestyle="--", linewidth=1, label="running in bf16"))
+        panel.axhline(yardstick, color=COLOURS[2], linestyle="--", linewidth=1, label="running in bf16")
         lines.append(np.array([[at, yardstick] for at in panel.get_xlim()]))
     if bars.any():
-        handles.append(Line2D([], [], color=GREY, marker="|", markersize=10, linestyle="none", label="95% interval"))
-    panel.legend(handles=handles, loc="lower right", bbox_to_anchor=(1, 1), ncols=5, borderaxespad=0, handletextpad=0.4)
+        panel.plot([], [], "|", color=GREY, markersize=10, label="95% interval")
+    panel.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=5, borderaxespad=0, handletextpad=0.4)
 
     named = {row["job"] for row in ranking.featured(set(jobs["job"][front] if crowded else jobs["job"]), _MOST_NAMES)}
     names = tags(ranking, 30 if crowded else 40 if len(jobs) > _MOST_NAMES // 2 else 72)
-    labels = [
-        Label(names[job] if job in named else str(rank), across, up, FONT - crowded, _INK if best else "#57606a")
-        for job, rank, across, up, best in zip(jobs["job"], jobs["rank"], x, y, front, strict=True)
-    ]
+    texts = [names[job] if job in named else str(rank) for job, rank in zip(jobs["job"], jobs["rank"], strict=True)]
     # Numbers go first: they must sit right beside their points, while a name can afford a leader.
-    place(panel, sorted(labels, key=lambda label: (not label.text.isdigit(), label.colour != _INK, -label.y)), lines)
-    _key(figure, key)
+    order = np.lexsort((-y, ~front, ~np.char.isdigit(texts)))
+    inks = np.where(front, _INK, "#57606a")
+    place(panel, [panel.text(x[at], y[at], texts[at], size=FONT - crowded, color=inks[at]) for at in order], lines)
+    for column, listed in enumerate(np.array_split(key, 3) if key else ()):
+        up = (key_room - 0.05) / figure.get_figheight()
+        figure.text(0.012 + column / 3.02, up, "\n".join(listed), size=FONT - 1.5, va="top", linespacing=1.4)
     return figure
-
-
-def _key(figure: Figure, names: list[str]) -> None:
-    """`names` in three columns along the bottom."""
-    rows, height = math.ceil(len(names) / 3), figure.get_figheight()
-    for index, name in enumerate(names):
-        column, row = divmod(index, rows)
-        figure.text(0.012 + column / 3.02, (0.1 + (rows - 1 - row) * _KEY_LINE) / height, name, size=FONT - 1.5)
 
 
 def predictors(ranking: Ranking) -> Figure | None:
@@ -108,7 +99,7 @@ def predictors(ranking: Ranking) -> Figure | None:
     usable = {name: rows for name, rows in usable.items() if len(rows) >= 3}
     if not usable:
         return None
-    figure, panels = sheet(ranking, "How well page and attention error predict KL", 1, len(usable), height=3.6)
+    figure, panels = sheet(ranking, "How well page and attention error predict KL", len(usable), height=3.6)
     for panel, (name, rows) in zip(panels, usable.items(), strict=True):
         _scatter(panel, rows, name)
     panels[0].set_ylabel("mean KL (nats)")
@@ -124,7 +115,7 @@ def _scatter(panel: Axes, jobs: pd.DataFrame, error: str) -> None:
     panel.set(xlabel=MEASURES[error], title=f"{MEASURES[error]} orders {right} of {pairs} pairs as KL does")
     if len(jobs) <= 2 * _MOST_NAMES:
         spots = zip(jobs["rank"], x, y, strict=True)
-        place(panel, [Label(str(rank), across, up, FONT - 1, _INK) for rank, across, up in spots])
+        place(panel, [panel.text(across, up, str(rank), size=FONT - 1, color=_INK) for rank, across, up in spots])
 
 
 def ordered_pairs(error: np.ndarray, kl: np.ndarray) -> tuple[int, int]:

@@ -24,11 +24,10 @@ def drift_by_position(ranking: Ranking) -> Figure | None:
     curves = [tokens.groupby(tokens["position"] // step)[["position", "kl"]].mean() for tokens in tables]
     limits = log_range(np.concatenate([curve["kl"] for curve in curves]))
     log_axis(panel, "y", limits)
-    handles = [
-        panel.plot(curve["position"], curve["kl"].clip(lower=limits[0]), ".-", markersize=3, linewidth=1.2)[0]
-        for curve in curves
-    ]
-    panel.set(xlabel=f"position in the window{f', in bins of {step}' * (step > 1)}", ylabel="mean KL (nats)")
     names = tags(ranking, 36)
-    legend_below(figure, handles, [names[row["job"]] for row in rows])
+    for row, curve in zip(rows, curves, strict=True):
+        shown = curve["kl"].clip(lower=limits[0])
+        panel.plot(curve["position"], shown, ".-", markersize=3, linewidth=1.2, label=names[row["job"]])
+    panel.set(xlabel=f"position in the window{f', in bins of {step}' * (step > 1)}", ylabel="mean KL (nats)")
+    legend_below(figure, [panel])
     return figure
