@@ -1,8 +1,8 @@
 """The errors that kvlab raises on purpose."""
 
 import difflib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 
 class InputError(ValueError):
@@ -35,3 +35,11 @@ def explained(before: str = "", after: str = "") -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{before}{error}{after}") from None
+
+
+def accepted(check: Callable[..., object], *arguments: object) -> bool:
+    """Whether `check(*arguments)` raises no `InputError`."""
+    with suppress(InputError):
+        check(*arguments)
+        return True
+    return False

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kvlab.cache.saving import SavedCache, save_cache
-from kvlab.cache.tables import calibrated_stages, fit_key, load_tables
+from kvlab.cache.tables import calibrated_stages, fit_key, fit_tables, load_tables
 from kvlab.codecs.base import Codec
 from kvlab.config.compose import compose_policy
 from kvlab.data.sources import Data, load_corpus
@@ -21,7 +21,7 @@ from kvlab.data.windows import Corpus, Window
 from kvlab.errors import InputError, require
 from kvlab.files.disk import user_path
 from kvlab.layout import Layout
-from kvlab.measure.calibration import fitted, gather_samples
+from kvlab.measure.calibration import gather_samples
 from kvlab.models.configs import context_length
 from kvlab.models.identity import identity, layer_devices
 from kvlab.models.loading.source import ModelSource
@@ -147,7 +147,7 @@ def _window(model: Any) -> int:
 
 
 def _fit(model: Any, plan: Plan, corpus: Corpus) -> Plan:
-    return fitted(plan, gather_samples(Model(model, _window(model)), corpus, plan.has("needs_gradients"), seed=0))
+    return fit_tables(plan, gather_samples(Model(model, _window(model)), corpus, plan.has("needs_gradients"), seed=0))
 
 
 def _policy(model: Any, given: Any) -> Policy:

@@ -8,7 +8,16 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, Union
 
-from pydantic import BeforeValidator, Field, InstanceOf, PlainValidator, Strict, TypeAdapter, ValidationError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    InstanceOf,
+    PlainValidator,
+    Strict,
+    TypeAdapter,
+    ValidationError,
+)
 
 from kvlab.errors import InputError, explained, require, suggest
 from kvlab.files.disk import user_path
@@ -23,14 +32,36 @@ _PLAIN: dict[Any, Any] = {
     Path: Annotated[Path, BeforeValidator(lambda x: user_path(x) if x and isinstance(x, str | Path) else x or None)],
     Any: Any,
 }
-_WORDS = {"int_type": "a whole number", "bool_type": "true or false", "string_type": "text", "path_type": "a path"}
+# For pydantic's kinds of error, what the value should have been.
+_WANTED = {
+    "int_type": "a whole number",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "path_type": "a path",
+    "dict_type": "a mapping",
+    "greater_than_equal": "{ge:g} or more",
+    "greater_than": "above {gt:g}",
+}
+
+
+def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    require(values, f"{_HERE} is empty. It must list different values.")
+    require(len(set(values)) == len(values), f"{_HERE} names a value twice. List each once.")
+    return values
+
+
+# Limits that `build` checks.
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Distinct = Annotated[tuple[T, ...], AfterValidator(_distinct)]
 
 
 def build(cls: type[T], options: Any, where: str) -> T:
     """An instance of the dataclass `cls`. `where` is the options' place in the config, for messages."""
     require(isinstance(options, Mapping), f"'{where}' must be a mapping, not {options!r}.")
     fields = {field.name: field for field in dataclasses.fields(cls) if field.init}  # type: ignore[arg-type]
-    prefix, hints = f"{where}." if where else "", typing.get_type_hints(cls)
+    prefix, hints = f"{where}." if where else "", typing.get_type_hints(cls, include_extras=True)
     for key in options:
         if key not in fields:
             raise InputError(f"Unknown key '{prefix}{key}'. {suggest(key, fields)}")
@@ -63,7 +94,8 @@ def convert(value: Any, hint: Any, where: str) -> Any:
 def _wanted(error: Any) -> str:
     if error["type"] == "literal_error":
         return "one of " + error["ctx"]["expected"].replace("'", "").replace(" or ", ", ")
-    return _WORDS.get(error["type"]) or error["msg"].removeprefix("Input should be ").replace("valid ", "")
+    usual = error["msg"].removeprefix("Input should be ").replace("valid ", "")
+    return _WANTED[error["type"]].format(**error.get("ctx", {})) if error["type"] in _WANTED else usual
 
 
 @cache
@@ -74,6 +106,8 @@ def _adapter(hint: Any) -> TypeAdapter[Any]:
 def _as_typed(hint: Any) -> Any:
     """`hint` as people type it: names in either case, one value for a list of one, and a class by its `from_spec`."""
     origin, members = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return Annotated[_as_typed(members[0]), *members[1:]]
     if origin is Literal:
         names = {str(member).lower(): member for member in members}
         return Annotated[hint, BeforeValidator(lambda x: names.get(str(x).lower(), x))]

@@ -2,11 +2,12 @@
 
 import dataclasses
 import hashlib
-import importlib.util
+import importlib
 import pkgutil
 import sys
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from kvlab.errors import InputError
@@ -45,9 +46,8 @@ def _import_file(path: Path) -> Any:
     source = path.read_bytes()
     name = "kvlab_user_" + hashlib.sha256(bytes(path.resolve()) + source).hexdigest()[:16]
     if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path.resolve())
-        assert spec is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path.resolve())
         try:
             exec(compile(source, path.resolve(), "exec"), vars(module))
         except BaseException:

@@ -11,9 +11,20 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import kvlab
+from kvlab.models.configs import CACHE_ARGUMENT
+from kvlab.models.loading.tiny import tiny_model
 
 FIXTURES = Path(__file__).parent / "fixtures"
 pytestmark = [pytest.mark.usefixtures("no_plots"), pytest.mark.parametrize("version", ["v1"])]
+
+
+def whole_number_model(family):
+    """Weights from integer arithmetic, as random floats may differ in their last bit between processors."""
+    hf = tiny_model(family).requires_grad_(False)
+    for number, weight in enumerate(hf.parameters()):
+        codes = (torch.arange(weight.numel()) + number).square() * 7919 % 251 - 125
+        weight.copy_(codes.view_as(weight) / 512)
+    return hf
 
 
 def assert_whole(results, folder):
@@ -65,3 +76,13 @@ def test_transform_and_entropy_coded_bytes_decode_as_they_did(version, name):
     torch.testing.assert_close(
         kvlab.Codec.from_spec(about["codec"]).decode(parts, site), tensors["decoded"], atol=1e-4, rtol=1e-5
     )
+
+
+@pytest.mark.parametrize("family", ["gemma2", "lfm2"])
+@torch.no_grad()
+def test_a_saved_cache_goes_on_as_it_did(version, family):
+    hf, folder = whole_number_model(family), FIXTURES / "caches" / version
+    cache = kvlab.PagedCache.load(folder / f"{family}.safetensors", hf)
+    then = load_file(folder / "next.safetensors")
+    logits = hf(then["ids"][:, -1:], attention_mask=then["ids"] != 256, **{CACHE_ARGUMENT: cache}).logits
+    torch.testing.assert_close(logits, then[family], atol=1e-3, rtol=0)

@@ -14,7 +14,7 @@ _FIT_TOKENS = 256
 
 def unit_bytes_range(plan: Plan, group: HeadGroup, stage: Stage) -> tuple[float, float] | None:
     """The least and most that a unit takes, all heads together. None if only real data can tell."""
-    site = plan.site(group, stage, plan.unit_positions(0, 1, torch.device("cpu")), torch.float32)
+    site = plan.unit_site(group, stage)
     codec = stage.codec
     if not isinstance(codec, Ladder):
         size = _fixed_size(codec, site)

@@ -1,7 +1,7 @@
 """Calibrated tables: fitting them, and the files that hold them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -58,11 +58,11 @@ def group_sample(plan: Plan, group: HeadGroup, windows: Sequence[LayerSample]) -
     )
 
 
-def fit_tables(plan: Plan, samples: Callable[[int], Sequence[LayerSample]]) -> Plan:
-    """`plan` with its tables fitted. `samples` gives a layer's calibration windows."""
+def fit_tables(plan: Plan, samples: Sequence[Mapping[int, LayerSample]]) -> Plan:
+    """`plan` with its tables fitted. `samples` has each calibration window's layers."""
     tables = {}
     for group, stage in calibrated_stages(plan):
-        sample, positions = group_sample(plan, group, samples(group.layer.index))
+        sample, positions = group_sample(plan, group, [layers[group.layer.index] for layers in samples])
         fitted = stage.codec.fit(sample, plan.site(group, stage, positions, sample.values.dtype))
         tables[group.key(stage)] = {name: table.detach().cpu().contiguous().clone() for name, table in fitted.items()}
     return replace(plan, tables=tables)

@@ -11,7 +11,6 @@ from kvlab.errors import InputError, JobError
 if TYPE_CHECKING:
     from kvlab.results.load import Results
 
-_MULTIRUN = ("-m", "--multirun")
 log = logging.getLogger("kvlab")
 
 
@@ -22,7 +21,7 @@ def run(*overrides: str) -> "Results":
     """
     from kvlab.cli.session import run_command
 
-    sweep = run_command(*_split(overrides))
+    sweep = run_command(overrides)
     if sweep.exit_code:
         message = "\n".join([*sweep.problems, f"The results are in {sweep.results.folder}."])
         raise InputError(message) if sweep.exit_code == 2 else JobError(message)
@@ -60,7 +59,7 @@ def _main(arguments: Sequence[str]) -> int:
         return 0
     from kvlab.cli.session import run_command
 
-    sweep = run_command(*_split(arguments))
+    sweep = run_command(arguments)
     _show(sweep.text)
     for problem in sweep.problems:
         log.error("%s", problem)
@@ -71,11 +70,6 @@ def _show(text: str) -> None:
     """Print, with escapes for the letters of users' labels and texts that the terminal's encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
-
-
-def _split(arguments: Sequence[str]) -> tuple[list[str], bool]:
-    overrides = [argument for argument in arguments if argument not in _MULTIRUN]
-    return overrides, len(overrides) < len(arguments)
 
 
 class _Formatter(logging.Formatter):

@@ -19,6 +19,8 @@ from kvlab.results.publish import publish, write_report
 from kvlab.results.store import rebuild
 from kvlab.runners.report import Report
 
+_MULTIRUN = ("-m", "--multirun")
+
 
 @dataclass(frozen=True)
 class SweepResult:
@@ -37,8 +39,9 @@ class SweepResult:
         return 1 if "failed" in seen else 2 if "refused" in seen else 3 if self.breaches else 0
 
 
-def run_command(arguments: Sequence[str], multirun: bool) -> SweepResult:
-    shared = Shared()
+def run_command(arguments: Sequence[str], multirun: bool = False) -> SweepResult:
+    multirun, shared = multirun or any(each in _MULTIRUN for each in arguments), Shared()
+    arguments = [each for each in arguments if each not in _MULTIRUN]
     with config_loader() as loader:
         composer = Composer(loader)
         jobs = expand(composer, arguments, multirun, shared)

@@ -88,16 +88,13 @@ def _loader() -> ConfigLoader:
         VersionBase.set_instance(version)
 
 
-_files: dict[tuple[Path, bytes], dict[str, Any]] = {}
-
-
 def _read(path: Path) -> dict[str, Any]:
-    if not path.is_file() or path.stat().st_size > 2**16:
-        return read_yaml(path)
-    key = path, path.read_bytes()
-    if key not in _files:
-        _files[key] = read_yaml(path)
-    return _files[key]
+    return _parsed(path, path.read_bytes()) if path.is_file() and path.stat().st_size <= 2**16 else read_yaml(path)
+
+
+@cache
+def _parsed(path: Path, content: bytes) -> dict[str, Any]:
+    return read_yaml(path)
 
 
 def _read_policy(path: Path) -> dict[str, Any]:

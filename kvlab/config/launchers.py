@@ -23,7 +23,9 @@ _HEEDED_BY_WORKERS = re.compile(r"hydra\.launcher\..*|hydra\.job\.(name|env_set.
 
 def choose_launcher(merged: DictConfig, jobs: Sequence[Job]) -> Launcher | None:
     """The launcher that was asked for, or None for this process. A setting of Hydra's that does nothing is refused."""
-    name, typed = merged.hydra.runtime.choices["hydra/launcher"], set(merged.hydra.overrides.hydra)
+    raw: Any = OmegaConf.to_container(merged)
+    hydra = raw["hydra"]
+    name, typed = hydra["runtime"]["choices"]["hydra/launcher"], hydra["overrides"]["hydra"]
     require(name in _NAMES, f"kvlab cannot run on hydra/launcher={name}. {suggest(name, _NAMES)}")
     require(merged.hydra.runtime.choices["hydra/sweeper"] == "basic", "hydra/sweeper has no effect. See runner=search.")
     for text in (text for job in jobs for text in shlex.split(job.metadata.overrides)):
@@ -40,8 +42,6 @@ def choose_launcher(merged: DictConfig, jobs: Sequence[Job]) -> Launcher | None:
         return None
     require(jobs[0].runner.name != "report", "runner=report has no jobs to launch. Remove hydra/launcher.")
     logs = (jobs[0].settings.out / "logs" / run_name()).absolute()
-    raw: Any = OmegaConf.to_container(merged)
-    hydra = raw["hydra"]
     hydra["sweep"]["dir"] = literal(str(logs))
     hydra["job"]["name"] = "kvlab" if hydra["job"]["name"] in (None, "UNKNOWN_NAME") else hydra["job"]["name"]
     if cache := os.environ.get("KVLAB_CACHE"):  # the workers of a Ray cluster do not inherit it

@@ -9,14 +9,14 @@ import shutil
 import socket
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from kvlab.errors import JobError
+from kvlab.errors import JobError, require
 
 _DRAFT = re.compile(r"\.partial-([0-9a-f]{8})\.([0-9]{1,9})\.[0-9a-f]{8}-")
 
@@ -33,9 +33,14 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvlab"
 
 
-def free_disk(path: Path) -> int:
-    """The bytes free where `path` would be made."""
-    return shutil.disk_usage(next(folder for folder in path.absolute().parents if folder.exists())).free
+def require_room(needed: int, path: Path, what: str, fix: str) -> None:
+    """Refuse `what` unless `needed` bytes are free where `path` would be made."""
+    free = shutil.disk_usage(next(folder for folder in path.absolute().parents if folder.exists())).free
+    require(needed <= free, f"{what} may take {size_text(needed)}, and the disk has {size_text(free)} free. {fix}")
+
+
+def size_text(size: int) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 def run_name() -> str:
@@ -118,3 +123,13 @@ def hash_file(path: Path) -> str:
 
 def hash_json(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def remembered(kind: str, key: str, make: Callable[[], Any]) -> Any:
+    """A small value that takes long to make, kept as JSON in the cache. A damaged file is made again."""
+    path = cache_root() / kind / f"{key}.json"
+    with suppress(FileNotFoundError, ValueError):
+        return json.loads(path.read_text())
+    with atomic(path) as draft:
+        draft.write_text(json.dumps(value := make()))
+    return value

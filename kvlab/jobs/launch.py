@@ -67,7 +67,7 @@ class _Sweep:
         if self.launcher.remote and any(job.settings.backend.kind == "auto" for job in self.jobs):
             log.info("backend=auto asks the cluster for no GPU. For one a job, use backend=cuda.")
         if groups:
-            # An interrupt leaves the requests in place, since Slurm's jobs go on without this process.
+            # An interrupt leaves the logs folder in place, since Slurm's jobs go on without this process.
             try:
                 self._run_groups(groups)
             except Exception:
@@ -116,12 +116,11 @@ class _Sweep:
         width = min(width, len(numbers))
         batches = [[each] for each in numbers] if launcher.queues else [numbers[i::width] for i in range(width)]
         threads = None if launcher.remote else max(1, _cores() // width)
-        worker = Worker(self.logs, batches, Path.cwd(), launcher.environment, threads)
-        for number in numbers:
-            worker.post(number, self.jobs[number])
+        worker = Worker(self.logs, Path.cwd(), launcher.environment, threads)
+        self.logs.mkdir(parents=True, exist_ok=True)
         log.info("Launching %d of %d jobs on %s; logs in %s", len(numbers), len(self.jobs), launcher.name, self.logs)
         try:
-            tasks = launcher.submit(worker, needs)
+            tasks = launcher.submit(worker, [{n: self.jobs[n].rebuild for n in batch} for batch in batches], needs)
         except InputError:
             raise
         except Exception as error:
@@ -162,8 +161,8 @@ class _Sweep:
             log.warning("%s", warning)
 
     def _tidy(self) -> None:
-        # The requests are resolved, so they may hold values from the environment.
-        for path in [*self.logs.glob("*.request"), *self.logs.glob("*.status")] if self.keep_logs else [self.logs]:
+        # submitit's pickles hold resolved configs, so they may hold values from the environment.
+        for path in [*self.logs.rglob("*.pkl"), *self.logs.glob("*.status")] if self.keep_logs else [self.logs]:
             remove(path)
         with suppress(OSError):  # it holds other logs
             self.logs.parent.rmdir()

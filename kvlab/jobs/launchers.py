@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 from kvlab.errors import JobError, require
-from kvlab.jobs.worker import Worker
+from kvlab.jobs.worker import Batch, Worker
 
 # The options that all of submitit's executors share. Any other takes the executor's name as its prefix.
 _SHARED_OPTIONS = "timeout_min cpus_per_task gpus_per_node tasks_per_node mem_gb nodes name stderr_to_stdout"
@@ -38,8 +38,8 @@ class Launcher:
         """Whatever must be running while tasks are launched. On this machine they may use `cores`."""
         return nullcontext()
 
-    def submit(self, worker: Worker, needs: Needs) -> list[Callable[[], Any]]:
-        """Start the worker's tasks. For each, a call that waits for its result and raises if it died."""
+    def submit(self, worker: Worker, batches: list[Batch], needs: Needs) -> list[Callable[[], Any]]:
+        """Start a task for each batch. For each, a call that waits for its result and raises if it died."""
         raise NotImplementedError
 
 
@@ -54,7 +54,7 @@ class Submitit(Launcher):
             "There is no sbatch or srun here. Run this on a Slurm login node, or use hydra/launcher=submitit_local.",
         )
 
-    def submit(self, worker: Worker, needs: Needs) -> list[Callable[[], Any]]:
+    def submit(self, worker: Worker, batches: list[Batch], needs: Needs) -> list[Callable[[], Any]]:
         import submitit
 
         cluster = self.name.removeprefix("submitit_")
@@ -64,13 +64,13 @@ class Submitit(Launcher):
             options["gpus_per_node"] = needs.gpus
         if not {"cpus_per_task", "cpus_per_gpu"} & chosen:
             options["cpus_per_task"] = needs.threads
-        options["timeout_min"] *= max(map(len, worker.batches))
+        options["timeout_min"] *= max(map(len, batches))
         retries = {"slurm_max_num_timeout": options.pop("max_num_timeout")} if self.remote else {}
         executor = submitit.AutoExecutor(options.pop("submitit_folder"), cluster, **retries)
         executor.update_parameters(
             **{key if key in _SHARED_OPTIONS.split() else f"{cluster}_{key}": value for key, value in options.items()}
         )
-        return [task.result for task in executor.map_array(worker, range(len(worker.batches)))]
+        return [task.result for task in executor.map_array(worker, range(len(batches)), batches)]
 
 
 @dataclass
@@ -97,17 +97,15 @@ class Ray(Launcher):
         # Tasks pass only small values, and Ray would set a third of the memory aside for them.
         own = {"include_dashboard": False, "num_cpus": cores, "object_store_memory": 2**27}
         init = self._init if self.remote else own | self._init
-        with nullcontext() if self.remote else _private_ray(bool(init["include_dashboard"])):
+        with nullcontext() if self.remote else _private_ray(bool(init["include_dashboard"])), ExitStack() as stack:
+            stack.callback(ray.shutdown)
             try:
-                try:
-                    ray.init(**init)
-                except Exception as error:
-                    raise JobError(f"Ray could not start: {error} Check hydra.launcher.ray.init.") from error
-                yield
-            finally:
-                ray.shutdown()
+                ray.init(**init)
+            except Exception as error:
+                raise JobError(f"Ray could not start: {error} Check hydra.launcher.ray.init.") from error
+            yield
 
-    def submit(self, worker: Worker, needs: Needs) -> list[Callable[[], Any]]:
+    def submit(self, worker: Worker, batches: list[Batch], needs: Needs) -> list[Callable[[], Any]]:
         import ray
 
         asked: dict[str, Any] = {"num_gpus": needs.gpus, "num_cpus": needs.threads or 1, "max_retries": 0}
@@ -121,7 +119,7 @@ class Ray(Launcher):
                 f"hydra.launcher.ray.remote.{key}, or raise hydra.launcher.ray.init.{key}.",
             )
         function: Any = ray.remote(**asked)(Worker.__call__)
-        return [partial(ray.get, function.remote(worker, task)) for task in range(len(worker.batches))]
+        return [partial(ray.get, function.remote(worker, task, batch)) for task, batch in enumerate(batches)]
 
 
 @contextmanager

@@ -1,9 +1,9 @@
-"""What runs in a launcher's process, and the files through which it gets its jobs and answers."""
+"""What runs in a launcher's process, and the files through which it answers."""
 
 import logging
 import os
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from logging.handlers import BufferingHandler
@@ -18,21 +18,22 @@ from kvlab.jobs.execute import JobStatus, execute, inspect
 from kvlab.jobs.job import Job
 from kvlab.measure.context import Shared
 
+Batch = Mapping[int, Callable[[], Job]]  # each job's `rebuild`, by its number in the sweep
+
 
 @dataclass(frozen=True)
 class Worker:
-    """Its nth task runs the jobs numbered in `batches[n]`, one after another.
+    """A task runs a batch of jobs, one after another.
 
     Statuses go through files, so that those of a batch's first jobs outlive a process that dies in a later one.
     """
 
     folder: Path
-    batches: Sequence[Sequence[int]]
     cwd: Path
     environment: Callable[[int], Mapping[str, str]]  # the variables to set for a task
     threads: int | None  # for jobs that do not set backend.threads
 
-    def __call__(self, task: int) -> Exception | None:
+    def __call__(self, task: int, batch: Batch) -> Exception | None:
         """Gives the error that stopped the task, if it is one to show as it is."""
         if not (self.folder.is_dir() and self.cwd.is_dir()):
             fix = "Run from a file system that all nodes share, and put out= there."
@@ -41,21 +42,19 @@ class Worker:
         os.environ.update(self.environment(task))
         torch.set_num_threads(self.threads or torch.get_num_threads())
         try:
-            for number in self.batches[task]:
-                job = pickle.loads((self.folder / f"{number}.request").read_bytes())()
-                _write(self.folder / f"{number}.status", _run(job, _shared(self.folder)))
+            for number, rebuild in batch.items():
+                status = _run(rebuild(), _shared(self.folder))
+                with atomic(self.folder / f"{number}.status") as draft:
+                    draft.write_bytes(pickle.dumps(status))
         except (InputError, JobError) as error:
             return error
         return None
 
-    def checkpoint(self, task: int) -> Any:
+    def checkpoint(self, task: int, batch: Batch) -> Any:
         """submitit calls this to queue a task again after Slurm has pre-empted it."""
         from submitit.helpers import DelayedSubmission
 
-        return DelayedSubmission(self, task)
-
-    def post(self, number: int, job: Job) -> None:
-        _write(self.folder / f"{number}.request", job.rebuild)
+        return DelayedSubmission(self, task, batch)
 
     def status(self, number: int) -> JobStatus | None:
         path = self.folder / f"{number}.status"
@@ -78,8 +77,3 @@ def _run(job: Job, shared: Shared) -> JobStatus:
     finally:
         log.removeHandler(warnings)
     return replace(status, warnings=tuple(record.getMessage() for record in warnings.buffer))
-
-
-def _write(path: Path, value: object) -> None:
-    with atomic(path) as draft:
-        draft.write_bytes(pickle.dumps(value))

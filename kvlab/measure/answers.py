@@ -6,7 +6,6 @@ from typing import Any
 import pandas as pd
 
 from kvlab.data.windows import Corpus
-from kvlab.errors import require
 from kvlab.files.disk import hash_json
 from kvlab.measure.context import Context, corpus_hash
 from kvlab.measure.drift import measure_drift
@@ -21,14 +20,9 @@ USES = ("model", "data", "mode", "policy", "prefill", "calibration", "cache")
 def check_task(context: Context, name: str, prompts: Corpus, *, reads_data: bool) -> dict[str, Any]:
     """For `prepare`: refuse what would have no effect, and give the hashes that the result depends on."""
     settings, hashes = context.settings, context.check_policy()
-    require(
-        not settings.was_given("backend.batch_size"),
-        f"backend.batch_size has no effect with runner={name}, which takes one prompt at a time. Remove it.",
-    )
-    require(
-        reads_data or "calibration_text" in hashes or not settings.was_given("data"),
-        f"data has no effect here: the prompts come from {name}.*, and the policy fits no tables. Remove it.",
-    )
+    settings.refuse("backend.batch_size", f"with runner={name}, which takes one prompt at a time")
+    if not reads_data and "calibration_text" not in hashes:
+        settings.refuse("data", f"here: the prompts come from {name}.*, and the policy fits no tables")
     return {"prompts": corpus_hash(prompts), "model": context.model_hash, **hashes}
 
 

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
 from kvlab.cache.tables import LayerSample, calibrated_stages, fit_key, fit_tables, load_tables, save_tables
 from kvlab.codecs.specs import user_sources
 from kvlab.data.windows import Corpus
 from kvlab.files.disk import cache_root, hash_file
 from kvlab.measure.context import Context, corpus_hash, source_hash
 from kvlab.measure.progress import progress
-from kvlab.models.gradients import sample_gradients, sample_values
+from kvlab.measure.reference import watch
+from kvlab.models.gradients import gradients_by_age
 from kvlab.models.model import Model
 from kvlab.policies.plan import Plan, make_plan
 from kvlab.policies.policy import Policy
@@ -29,26 +33,25 @@ def ready_plan(context: Context, policy: Policy | None = None) -> Plan:
     sources += [hash_file(path) for path in user_sources(plan.policy)]
     path = cache_root() / "tables" / f"{context.run_key(fit_key(plan), corpus_hash(corpus), seed, sources)}.safetensors"
     if not path.exists():
-        samples = calibration_samples(context, plan.has("needs_gradients"))
-        save_tables(fitted(plan, samples), path, context.model_hash, corpus.text_hash)
+        gradients = plan.has("needs_gradients")
+        key = context.run_key(corpus_hash(corpus), seed, gradients)  # the next job of a sweep may use the same
+        samples = context.shared.latest("samples", key, lambda: gather_samples(context.model, corpus, gradients, seed))
+        save_tables(fit_tables(plan, samples), path, context.model_hash, corpus.text_hash)
     return load_tables(plan, path, context.model_hash)
-
-
-def calibration_samples(context: Context, gradients: bool) -> Samples:
-    """The job's calibration samples, which the next job of a sweep can use again."""
-    corpus, seed = context.calibration_corpus, context.settings.calibration.seed
-    key = context.run_key(corpus_hash(corpus), seed, gradients)
-    return context.shared.latest("samples", key, lambda: gather_samples(context.model, corpus, gradients, seed))
 
 
 def gather_samples(model: Model, corpus: Corpus, gradients: bool, seed: int) -> Samples:
     return [
-        sample_gradients(model, window.ids, seed * len(corpus.windows) + number)
+        gradients_by_age(model, window.ids, seed * len(corpus.windows) + number)[0]
         if gradients
         else sample_values(model, window.ids)
         for number, window in enumerate(progress(corpus.windows, "calibrating"))
     ]
 
 
-def fitted(plan: Plan, samples: Samples) -> Plan:
-    return fit_tables(plan, lambda layer: [window[layer] for window in samples])
+@torch.no_grad()
+def sample_values(model: Model, ids: Tensor) -> dict[int, LayerSample]:
+    """Each layer's keys and values for one window, `ids` `[tokens]`, on the CPU."""
+    samples: dict[int, LayerSample] = {}
+    watch(model, ids, lambda layer, q, k, v, _: samples.update({layer.index: LayerSample(k.cpu(), v.cpu())}))
+    return {layer.index: samples[layer.index] for layer in model.layout.cached}

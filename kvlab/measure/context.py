@@ -151,10 +151,8 @@ class Context:
         `scored_hash` is that of the text to be scored, where it is the job's data.
         """
         plan, fits = make_plan(self.policy, self.planned_layout), self.fits_tables
-        require(
-            fits or not self.settings.was_given("calibration"),
-            "calibration.* has no effect, as this policy fits no tables. Remove it.",
-        )
+        if not fits:
+            self.settings.refuse("calibration.*", "here, as this policy fits no tables")
         if plan.policy.tables is not None:
             require(calibrated_stages(plan), "policy.tables has no effect, as no codec here is calibrated. Remove it.")
             self.with_saved_tables(plan, scored_hash)

@@ -1,6 +1,5 @@
 """The unquantized model's side of a measurement: captured once, then read from the trace cache."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +12,7 @@ from kvlab.attention.readers import read_exact
 from kvlab.attention.scoring import Scoring
 from kvlab.data.windows import Corpus
 from kvlab.errors import JobError
-from kvlab.files.disk import atomic, cache_root
+from kvlab.files.disk import remembered
 from kvlab.layout import Layer
 from kvlab.measure.context import Context, corpus_hash, versions
 from kvlab.measure.drift import drift_table
@@ -101,12 +100,12 @@ def bf16_kl(context: Context, trace: Trace) -> float | None:
     settings, window = context.settings, context.corpus.windows[0]
     if not measures_bf16(settings):
         return None
-    path = cache_root() / "yardsticks" / f"{context.run_key(window.ids.tolist(), window.scored.tolist())}.json"
-    if not path.exists():
+
+    def measure() -> float:
         model = context.model
         with model.in_bfloat16():
             hidden = model.hidden(window.ids[None], read_exact).float()
         drift = drift_table([window], hidden, trace.hidden, lambda x: model.logits(x).to(torch.bfloat16), model.logits)
-        with atomic(path) as draft:
-            draft.write_text(json.dumps(float(drift["kl"].mean())))
-    return float(json.loads(path.read_text()))
+        return float(drift["kl"].mean())
+
+    return float(remembered("yardsticks", context.run_key(window.ids.tolist(), window.scored.tolist()), measure))

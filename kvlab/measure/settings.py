@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from kvlab.data.sources import Data
 from kvlab.errors import require
 from kvlab.models.backend import Backend
 from kvlab.models.loading.source import ModelSource
+from kvlab.options import Count, Positive, Whole
 from kvlab.policies.policy import Policy
 from kvlab.traces.cache import TraceCache
 
@@ -26,14 +29,9 @@ class Calibration:
 
 @dataclass(frozen=True)
 class Sampling:
-    queries: int | None = 128  # a window's scored queries on which attention drift is measured; None for all
-    pages: float = 1.0  # the share of rows kept in the page table; the summary always covers them all
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        require(self.queries is None or self.queries >= 1, f"queries must be 1 or more, or null, not {self.queries}.")
-        require(0 < self.pages <= 1, f"pages must be above 0 and at most 1, not {self.pages}.")
-        require(0 <= self.seed < 2**31, f"seed must be 0 or more, and below 2^31, not {self.seed}.")
+    queries: Count | None = 128  # a window's scored queries on which attention drift is measured; None for all
+    pages: Annotated[Positive, Field(le=1)] = 1.0  # the share of rows kept in the page table
+    seed: Annotated[Whole, Field(lt=2**31)] = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,3 +55,7 @@ class Settings:
 
     def was_given(self, key: str) -> bool:
         return any(given == key or given.startswith(f"{key}.") for given in self.given)
+
+    def refuse(self, key: str, reason: str) -> None:
+        """Refuse `key` if the user set it. `reason` completes "KEY has no effect"."""
+        require(not self.was_given(key.removesuffix(".*")), f"{key} has no effect {reason}. Remove it.")

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 
 from kvlab.errors import require, suggest
+from kvlab.options import Count
 
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
@@ -17,8 +18,8 @@ _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 class Backend:
     device: str = "auto"
     dtype: Literal["float32", "bfloat16", "float16", "float64"] = "float32"
-    batch_size: int = 1  # windows in one forward pass
-    threads: int | None = None
+    batch_size: Count = 1  # windows in one forward pass
+    threads: Count | None = None
     device_map: str | Mapping[str, int | str] | None = None  # as in transformers, for several GPUs or offloading
 
     def __post_init__(self) -> None:
@@ -26,8 +27,6 @@ class Backend:
             re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", self.device.lower()),
             f"device must be auto, cpu, cuda, cuda:N or mps, not '{self.device}'.",
         )
-        require(self.batch_size >= 1, f"batch_size must be 1 or more, not {self.batch_size}.")
-        require(self.threads is None or self.threads >= 1, f"threads must be 1 or more, not {self.threads}.")
         if self.device_map is None:
             return
         require(":" not in self.device, f"device={self.device} has no effect, as device_map places the model.")

@@ -1,27 +1,24 @@
 """What each layer caches for a window, and how much the model's predictions depend on it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from kvlab.attention.attend import attend
-from kvlab.attention.readers import read_exact
 from kvlab.attention.scoring import Scoring
 from kvlab.attention.views import View
 from kvlab.attention.visibility import AgeRange
 from kvlab.cache.storing import TokenSpan
 from kvlab.cache.tables import LayerSample
 from kvlab.layout import Layer
+from kvlab.models.linears import forwards
 from kvlab.models.model import Model
 from kvlab.numerics.casts import working_dtype
-from kvlab.numerics.matmul import linear
 from kvlab.policies.schedule import Schedule
 
 _BY_TOKEN = Schedule(seal="token")
@@ -29,43 +26,20 @@ _CHUNK = 128
 _CHECKPOINT_FROM = 10**9  # parameters
 
 
-def sample_values(model: Model, ids: Tensor) -> dict[int, LayerSample]:
-    """Each layer's keys and values for one window, `ids` `[tokens]`, on the CPU."""
-    samples = {}
-
-    def reader(layer: Layer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        if layer.reads is None:
-            samples[layer.index] = LayerSample(k.cpu().clone(), v.cpu().clone())
-        return read_exact(layer, q, k, v, scoring)
-
-    with torch.no_grad():
-        model.hidden(ids[None], reader)
-    return samples
-
-
-def sample_gradients(
-    model: Model, ids: Tensor, seed: int, *, checkpointing: bool | None = None
-) -> dict[int, LayerSample]:
-    """As `sample_values`, with gradients of the log-likelihood of tokens drawn from the model.
-
-    Half the squared product of such a gradient and a small change estimates the KL, summed over the positions, that
-    the change causes. Checkpointing, the default for large models, holds one layer's activations at a time.
-    """
-    return gradients_by_age(model, ids, seed, (0,), checkpointing=checkpointing)[0]
-
-
 def gradients_by_age(
     model: Model,
     ids: Tensor,
     seed: int,
-    ages: Sequence[int],
+    ages: Sequence[int] = (0,),
     scored: Tensor | None = None,
     schedule: Schedule = _BY_TOKEN,
     checkpointing: bool | None = None,
 ) -> list[dict[int, LayerSample]]:
-    """As `sample_gradients` for each of the rising `ages`, through only the reads of tokens stored at that age.
+    """Each layer's keys and values, with gradients of the log-likelihood of tokens drawn where `scored`.
 
-    Tokens are drawn at the `scored` positions, by default all. One backward pass serves every age.
+    Half the squared product of such a gradient and a small change estimates the KL, summed over the positions, that
+    the change causes. For each of the rising `ages`, it flows only through reads of tokens stored at that age; one
+    backward pass serves them all. Checkpointing, the default for large models, holds one layer's activations at a time.
     """
     cached: dict[int, tuple[Tensor, Tensor]] = {}
     perturbations: dict[int, list[Tensor]] = {}  # the keys' and the values', each with a leading axis of ages
@@ -91,9 +65,10 @@ def gradients_by_age(
         checkpointing = sum(weight.numel() for weight in model.hf.parameters()) >= _CHECKPOINT_FROM
     # Running a recurrent layer again would start from the state that its first run left.
     checkpointing = checkpointing and len(model.layout.layers) == model.layout.depth
-    # A checkpointed layer is run again outside any function mode, and must save the same tensors both times.
-    passes = _checkpointed(model) if checkpointing else _FastFrozenLinear()
-    with torch.enable_grad(), _frozen(model), passes, model.reading(reader) as arguments:
+    # transformers' own checkpointing needs training mode and drops the cache through which kvlab sees the keys.
+    blocks = [each for each in model.hf.modules() if checkpointing and isinstance(each, GradientCheckpointingLayer)]
+    reruns = {each: partial(checkpoint, each.forward, use_reentrant=False, early_stop=False) for each in blocks}
+    with torch.enable_grad(), _frozen(model), forwards(reruns), model.reading(reader) as arguments:
         hidden = model.hf.base_model(input_ids=ids[None].to(model.device), **arguments).last_hidden_state[0]
         hidden = hidden if scored is None else hidden[scored.to(hidden.device)]
         pull = _likelihood_gradient(model, hidden.detach(), seed)
@@ -116,28 +91,6 @@ def _likelihood_gradient(model: Model, hidden: Tensor, seed: int) -> Tensor:
     return torch.cat(pulls)
 
 
-class _FrozenLinear(torch.autograd.Function):
-    """`linear` has no derivative where it takes its fast way."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight
-        return linear(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return linear(gradient.contiguous(), ctx.weight.T), None, None
-
-
-class _FastFrozenLinear(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func is torch.nn.functional.linear and len(args) == 3 and args[0].is_cpu:
-            return _FrozenLinear.apply(*args)
-        return func(*args, **(kwargs or {}))
-
-
 @contextmanager
 def _frozen(model: Model) -> Iterator[None]:
     trainable = [weight for weight in model.hf.parameters() if weight.requires_grad]
@@ -148,19 +101,3 @@ def _frozen(model: Model) -> Iterator[None]:
     finally:
         for weight in trainable:
             weight.requires_grad_(True)
-
-
-@contextmanager
-def _checkpointed(model: Model) -> Iterator[None]:
-    # transformers' own checkpointing needs training mode and drops the cache through which kvlab sees the keys.
-    layers = [module for module in model.hf.modules() if isinstance(module, GradientCheckpointingLayer)]
-    own = [vars(layer).get("forward") for layer in layers]
-    try:
-        for layer in layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, early_stop=False)
-        yield
-    finally:
-        for layer, forward in zip(layers, own, strict=True):
-            del layer.forward
-            if forward is not None:
-                layer.forward = forward

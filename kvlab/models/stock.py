@@ -1,6 +1,5 @@
 """The model as transformers alone runs it, for the benchmark to compare with."""
 
-import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,8 +9,7 @@ from transformers import DynamicCache, QuantizedCache
 from kvlab.models.decoding import last_logits
 from kvlab.models.model import Model
 
-# For each backend of QuantizedCache, its package and the axis that transformers' documentation advises.
-_BACKENDS = {"quanto": ("optimum.quanto", 0), "hqq": ("hqq", 1)}
+QUANTIZED_BACKENDS = {"quanto": 0, "hqq": 1}  # QuantizedCache's, with the axis that transformers' documentation advises
 
 
 def plain_forward(model: Model, ids: Tensor, scored: Tensor) -> Tensor:
@@ -26,21 +24,12 @@ def filled_cache(model: Model, ids: Tensor) -> Any:
     return cache
 
 
-def quantized_cache_backends() -> list[str]:
-    """Those that are installed."""
-    return [
-        backend
-        for backend, (package, _) in _BACKENDS.items()
-        if importlib.util.find_spec(package.partition(".")[0]) and importlib.util.find_spec(package)
-    ]
-
-
 def step_quantized_cache(model: Model, ids: Tensor, scored: Tensor, backend: str) -> Iterator[Tensor]:
     """The logits at each position from the first scored one to the last, through a 4-bit QuantizedCache.
 
     That cache is read only by later calls, so after the prompt it has to be fed a token at a time.
     """
-    axis, ids, first = _BACKENDS[backend][1], ids[None].to(model.device), int(scored[0])
+    axis, ids, first = QUANTIZED_BACKENDS[backend], ids[None].to(model.device), int(scored[0])
     cache = QuantizedCache(backend, model.hf.config, nbits=4, axis_key=axis, axis_value=axis)
     if first:
         last_logits(model, cache, ids[:, :first])

@@ -15,7 +15,7 @@ from kvlab.codecs.base import Codec, Site
 from kvlab.codecs.exact import Exact
 from kvlab.codecs.specs import codec_text
 from kvlab.codecs.wrapper import Wrapper
-from kvlab.errors import InputError, require
+from kvlab.errors import explained, require
 from kvlab.layout import KINDS, Kind, Layer, Layout
 from kvlab.numerics.casts import working_dtype
 from kvlab.numerics.rope import Rope
@@ -124,6 +124,10 @@ class Plan:
             tables=self._moved[place],
             rope=group.rope,
         )
+
+    def unit_site(self, group: HeadGroup, stage: Stage) -> Site:
+        """The site of a first unit, on which to check or size a codec."""
+        return self.site(group, stage, self.unit_positions(0, 1, torch.device("cpu")), torch.float32)
 
     def unit_positions(self, first: int, count: int, device: torch.device, batch: int = 1) -> Tensor:
         """`[batch * count, unit]`: the positions of `count` units from `first` on, for each sequence."""
@@ -235,7 +239,8 @@ def _groups(policy: Policy, layer: Layer, chosen: _Choices) -> tuple[HeadGroup, 
 
 def _check(plan: Plan, group: HeadGroup, stage: Stage) -> None:
     codec = stage.codec
-    try:
+    name = codec_text(codec) if isinstance(codec, Wrapper) else codec.mode  # a wrapper's mode is its inner codec's
+    with explained(f"{name} cannot hold kind {group.kind} of layer {group.layer.index}: "):
         require(
             plan.schedule.seal == "page" or not codec.traits.spans_tokens,
             "it looks across a page's tokens, so a query would see later tokens. Use policy.seal=page.",
@@ -244,7 +249,4 @@ def _check(plan: Plan, group: HeadGroup, stage: Stage) -> None:
             not (group.layer.latent and codec.traits.transforms_query and "K" in group.kind),
             "it transforms the query, which kvlab does not model for a latent cache. Turn that option off.",
         )
-        codec.check(plan.site(group, stage, plan.unit_positions(0, 1, torch.device("cpu")), torch.float32))
-    except InputError as error:
-        name = codec_text(codec) if isinstance(codec, Wrapper) else codec.mode  # a wrapper's mode is its inner codec's
-        raise InputError(f"{name} cannot hold kind {group.kind} of layer {group.layer.index}: {error}") from None
+        codec.check(plan.unit_site(group, stage))

@@ -12,7 +12,6 @@ import pandas as pd
 import torch
 
 from kvlab.codecs.base import Codec
-from kvlab.codecs.specs import codec_text
 from kvlab.errors import InputError, require
 from kvlab.files.disk import hash_json
 from kvlab.jobs.job import Runner
@@ -25,6 +24,7 @@ from kvlab.measure.calibration import ready_plan
 from kvlab.measure.context import Context
 from kvlab.measure.outcome import Outcome, protocol_columns
 from kvlab.measure.reference import reference_trace
+from kvlab.options import Count, Distinct
 from kvlab.policies.plan import Plan
 from kvlab.policies.policy import Policy
 from kvlab.results.report.plots.speed import speed
@@ -50,24 +50,18 @@ class Bench(Runner):
     tabulated = False
 
     parts: tuple[Part, ...] = ("codecs", "stages", "peers", "decoding")
-    repeats: int = 5
-    peer_repeats: int = 3
-    codecs: tuple[Codec, ...] | None = None
-    values: int = 2**22
+    repeats: Count = 5
+    peer_repeats: Count = 3
+    codecs: Distinct[Codec] | None = None
+    values: Count = 2**22
     llama_perplexity: Path | None = None
     gguf: Path | None = None
-    batch: int = 8  # sequences that decode together
+    batch: Count = 8  # sequences that decode together
     presets: tuple[Policy, ...] = ()  # the policies that they decode under
 
     def __post_init__(self) -> None:
         require(self.parts, "parts is empty. Choose from codecs, stages, peers and decoding.")
         require("stages" in self.parts or "peers" not in self.parts, "peers are set against the stages. Add stages.")
-        require(
-            min(self.repeats, self.peer_repeats, self.values, self.batch) >= 1,
-            "repeats, peer_repeats, values and batch must be 1 or more.",
-        )
-        names = [codec_text(codec) for codec in self.codecs or ()]
-        require(self.codecs is None or 0 < len(names) == len(set(names)), "codecs must list one or more, each once.")
         require(
             (self.llama_perplexity is None) == (self.gguf is None),
             "llama_perplexity and gguf go together: the program, and the model as an f32 GGUF file.",
@@ -77,7 +71,7 @@ class Bench(Runner):
         settings = context.settings
         for part, keys in _KEYS.items():
             for key in () if set(part.split()) & set(self.parts) else keys:
-                require(not settings.was_given(key), f"{key} has no effect unless bench.parts has {part}. Remove it.")
+                settings.refuse(key, f"unless bench.parts has {part}")
         for codec in self.codecs or ():
             small_site(codec)
         if self.gguf is not None:

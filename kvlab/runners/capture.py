@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvlab.errors import require
-from kvlab.files.disk import atomic, free_disk
+from kvlab.files.disk import atomic, require_room
 from kvlab.jobs.job import Runner
 from kvlab.measure.context import Context
 from kvlab.measure.outcome import Outcome, protocol_columns
@@ -25,13 +25,8 @@ class Capture(Runner):
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
         hashes, path = context.input_hashes(), context.settings.out / "trace"
-        needed = trace_bytes(context, context.corpus, _content(context))
-        free = free_disk(path)
-        require(
-            needed < free,
-            f"The trace would take {needed / 1e9:.1f} GB, and the disk has {free / 1e9:.1f} GB free. "
-            "Lower data.windows, leave out the queries with measures=[pages], or choose another out=.",
-        )
+        fix = "Lower data.windows, leave out the queries with measures=[pages], or choose another out=."
+        require_room(trace_bytes(context, context.corpus, _content(context)), path, "The trace", fix)
         self._check_target(context)
         return hashes
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvlab.errors import require
 from kvlab.jobs.job import Runner
 from kvlab.measure.calibration import ready_plan
 from kvlab.measure.context import Context
@@ -43,12 +42,10 @@ class Evaluate(Runner):
         settings, hashes = context.settings, context.input_hashes()
         measures = possible_measures(context)
         for key, needs in _NEEDS.items():
-            idle = settings.was_given(key) and not set(needs) & set(measures)
-            require(not idle, f"{key} has no effect unless measures has {' or '.join(needs)}. Remove it.")
-        require(
-            measures_bf16(settings) or not (settings.yardstick and settings.was_given("yardstick")),
-            "yardstick=true has no effect unless backend.dtype is float32 and there is no device_map. Remove it.",
-        )
+            if not set(needs) & set(measures):
+                settings.refuse(key, f"unless measures has {' or '.join(needs)}")
+        if settings.yardstick and not measures_bf16(settings):
+            settings.refuse("yardstick", "unless backend.dtype is float32 and there is no device_map")
         return hashes | context.check_policy(hashes.get("text"))
 
     def run(self, context: Context) -> Sequence[Outcome]:

@@ -14,10 +14,10 @@ from kvlab.cache.accounting import exact_bytes_at, held_bytes
 from kvlab.cache.sizing import unit_bytes_range
 from kvlab.cache.tables import load_tables
 from kvlab.codecs.specs import codec_text
-from kvlab.errors import require
 from kvlab.jobs.job import Runner
 from kvlab.measure.context import Context
 from kvlab.measure.outcome import Outcome, policy_columns, schedule_text
+from kvlab.options import Count, Positive
 from kvlab.policies.plan import HeadGroup, Plan, make_plan
 from kvlab.results.report.layout import table_text
 
@@ -30,11 +30,8 @@ class Explain(Runner):
     resumable = False
     tabulated = False
 
-    context: int = 8192  # tokens in a sequence
-    memory_gb: float = 16.0  # for the cache alone
-
-    def __post_init__(self) -> None:
-        require(self.context >= 1 and self.memory_gb > 0, "context and memory_gb must be above 0.")
+    context: Count = 8192  # tokens in a sequence
+    memory_gb: Positive = 16.0  # for the cache alone
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
         make_plan(context.settings.policy, context.planned_layout)

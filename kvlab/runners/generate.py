@@ -21,6 +21,7 @@ from kvlab.measure.progress import progress
 from kvlab.measure.texts import compare_texts
 from kvlab.models.decoding import greedy, stop_tokens
 from kvlab.models.paged import LiveCache, check_holds_bytes
+from kvlab.options import Count
 from kvlab.policies.plan import Plan, make_plan
 from kvlab.policies.registry import build_policy
 
@@ -34,13 +35,12 @@ class Generate(Runner):
     name = "generate"
     uses = USES
 
-    new_tokens: int = 64
+    new_tokens: Count = 64
     prompts: tuple[str, ...] | None = None  # in place of the data
     chat_template: bool | None = None  # by default wherever the model has one
     instruction: str = "Summarize this text."  # follows a window of text inside a chat template
 
     def __post_init__(self) -> None:
-        require(self.new_tokens >= 1, f"new_tokens must be 1 or more, not {self.new_tokens}.")
         require(self.prompts is None or (self.prompts and all(self.prompts)), "prompts must list texts, none empty.")
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
@@ -54,10 +54,8 @@ class Generate(Runner):
             not (logs and self.chat_template is False),
             "data=chat always takes the chat template. Use data=file instead.",
         )
-        require(
-            (templated and self.prompts is None and not logs) or not settings.was_given("generate.instruction"),
-            "generate.instruction has no effect: it only follows a window of text inside a chat template. Remove it.",
-        )
+        if not templated or self.prompts is not None or logs:
+            settings.refuse("generate.instruction", "here: it only follows a window of text inside a chat template")
         check_holds_bytes(make_plan(context.policy, context.planned_layout))
         prompts = self._prompts(context)
         context.check_length(max(map(len, prompts)) + self.new_tokens, "The longest prompt with generate.new_tokens")

@@ -18,6 +18,7 @@ from kvlab.measure.calibration import ready_plan
 from kvlab.measure.context import Context
 from kvlab.measure.drift import token_table
 from kvlab.measure.outcome import Outcome
+from kvlab.options import Count, Distinct
 from kvlab.tasks import needles
 from kvlab.tasks.needles import Prompt, Task
 
@@ -29,28 +30,20 @@ class Retrieval(Runner):
     name = "retrieval"
     uses = USES
 
-    tasks: tuple[Task, ...] = ("passkey", "key_value")
-    lengths: tuple[int, ...] = (512, 1024)  # tokens, questions and answers included
-    depths: tuple[float, ...] = (0.1, 0.5, 0.9)
-    samples: int = 1  # prompts for each length, and for passkey for each depth too
-    lookups: int = 4  # the keys that one key_value prompt asks for at each depth
+    tasks: Distinct[Task] = ("passkey", "key_value")
+    lengths: Distinct[Count] = (512, 1024)  # tokens, questions and answers included
+    depths: Distinct[float] = (0.1, 0.5, 0.9)
+    samples: Count = 1  # prompts for each length, and for passkey for each depth too
+    lookups: Count = 4  # the keys that one key_value prompt asks for at each depth
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for key in ("tasks", "lengths", "depths"):
-            values = getattr(self, key)
-            require(
-                values and len(set(values)) == len(values), f"{key} must list different values, not {list(values)}."
-            )
         require(all(0 <= depth <= 1 for depth in self.depths), f"depths run from 0 to 1, not {list(self.depths)}.")
-        require(min(self.samples, self.lookups, *self.lengths) >= 1, "samples, lookups and lengths must be 1 or more.")
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
         context.check_length(max(self.lengths), "retrieval.lengths")
-        require(
-            "key_value" in self.tasks or not context.settings.was_given("retrieval.lookups"),
-            "retrieval.lookups has no effect without key_value among retrieval.tasks. Remove it.",
-        )
+        if "key_value" not in self.tasks:
+            context.settings.refuse("retrieval.lookups", "without key_value among retrieval.tasks")
         return check_task(context, self.name, _corpus(self._prompts(context)), reads_data=False)
 
     def run(self, context: Context) -> Sequence[Outcome]:

@@ -22,6 +22,7 @@ from kvlab.measure.outcome import Outcome, protocol_columns, schedule_text
 from kvlab.measure.progress import progress
 from kvlab.measure.reference import reference_trace
 from kvlab.models.gradients import gradients_by_age
+from kvlab.options import Count, Distinct
 from kvlab.policies.basic import UniformPolicy
 from kvlab.policies.plan import HeadGroup, Plan, make_plan
 from kvlab.policies.policy import Policy
@@ -36,9 +37,9 @@ class Sensitivity(Runner):
     name = "sensitivity"
     uses = ("model", "data", "calibration", "cache")
 
-    codecs: tuple[Codec, ...] = ()
+    codecs: Distinct[Codec] = ()
     direct: bool = False  # also quantize each layer and kind alone, at a forward pass a window for each
-    draws: int = 1  # backward passes a window
+    draws: Count = 1  # backward passes a window
     sink: int = 4
     recent: int = 0
     page_size: int = 64
@@ -46,21 +47,14 @@ class Sensitivity(Runner):
 
     def __post_init__(self) -> None:
         require(self.codecs, "codecs is empty. Name one or more, as in sensitivity.codecs=[q4_0,t3].")
-        require(len(set(self.codecs)) == len(self.codecs), "codecs names one codec twice. Remove the repeat.")
-        require(self.draws >= 1, f"draws must be 1 or more, not {self.draws}.")
         self._policies()
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
         settings, hashes = context.settings, context.input_hashes()
-        require(
-            self.seal == "page" or not settings.was_given("sensitivity.page_size"),
-            "sensitivity.page_size has no effect when tokens are stored one by one. Add sensitivity.seal=page.",
-        )
-        for codec in self.codecs:
-            require(
-                self.seal == "page" or not codec.traits.spans_tokens,
-                f"{codec_text(codec)} looks across a page's tokens. Add sensitivity.seal=page.",
-            )
+        if self.seal == "token":
+            settings.refuse("sensitivity.page_size", "unless sensitivity.seal=page")
+            paged = ", ".join(codec_text(codec) for codec in self.codecs if codec.traits.spans_tokens)
+            require(not paged, f"{paged} looks across a page's tokens. Add sensitivity.seal=page.")
         plans = [make_plan(policy, context.planned_layout) for policy in self._policies()]
         for plan in plans:
             require(any(plan.stages()), f"{plan.policy.name} stores nothing here. Remove it from sensitivity.codecs.")
@@ -70,9 +64,7 @@ class Sensitivity(Runner):
         )
         if any(map(calibrated_stages, plans)):
             return hashes | {"calibration_text": corpus_hash(context.calibration_corpus)}
-        require(
-            not settings.was_given("calibration"), "calibration.* has no effect, as no codec fits tables. Remove it."
-        )
+        require(not settings.was_given("calibration"), "calibration.* has no effect: no codec fits tables. Remove it.")
         return hashes
 
     def run(self, context: Context) -> Sequence[Outcome]:

@@ -17,6 +17,7 @@ from kvlab.measure.outcome import Outcome, protocol_columns
 from kvlab.measure.reference import Replay, replays
 from kvlab.measure.settings import Sampling
 from kvlab.measure.shortlist import RANKINGS, shortlist
+from kvlab.options import Count, Distinct, Whole
 from kvlab.policies.schedule import Schedule
 
 
@@ -28,16 +29,10 @@ class Shortlist(Runner):
     uses = ("model", "data", "trace", "sample", "cache")
     ignores = ("backend.batch_size", "gate", "sample.pages")
 
-    top: tuple[int, ...] = (1, 2, 4, 8, 16)  # pages on the list
-    page_size: int = 16
-    sink: int = 4
-    recent: int = 32
-
-    def __post_init__(self) -> None:
-        distinct = self.top and min(self.top) >= 1 and len(set(self.top)) == len(self.top)
-        require(distinct, f"top must list different numbers of pages, each 1 or more, not {list(self.top)}.")
-        require(self.page_size >= 1, f"page_size must be 1 or more, not {self.page_size}.")
-        require(self.sink >= 0 and self.recent >= 0, "sink and recent must be 0 or more.")
+    top: Distinct[Count] = (1, 2, 4, 8, 16)  # pages on the list
+    page_size: Count = 16
+    sink: Whole = 4
+    recent: Whole = 32
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
         settings, hashes = context.settings, context.input_hashes()

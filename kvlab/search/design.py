@@ -5,7 +5,7 @@ KL of two ages is that of each codec from its own age on, added.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from kvlab.codecs.base import Codec
 from kvlab.codecs.exact import Exact
 from kvlab.layout import KINDS, Kind, Layer, Layout
+from kvlab.measure.progress import progress
 from kvlab.policies.basic import RulePolicy
 from kvlab.policies.plan import HeadGroup, Stage
 from kvlab.policies.rules import Rule
@@ -38,19 +39,15 @@ class _Offer:
 
 
 class Designer:
-    def __init__(
-        self,
-        pricer: Pricer,
-        menu: Sequence[Candidate],
-        counter: BitCounter,
-        progress: Callable[[Sequence[Layer]], Iterable[Layer]] = iter,
-    ) -> None:
+    def __init__(self, pricer: Pricer, menu: Sequence[Candidate], counter: BitCounter) -> None:
         self._gradients, self._layout, self._counter = pricer.gradients, pricer.layout, counter
         menu = [candidate for candidate in menu if 4 * candidate.grid.unit <= self._gradients.longest]
         self._grids = list(dict.fromkeys([BY_TOKEN, *(candidate.grid for candidate in menu)]))
         self._offers: dict[tuple[int, GroupKind], list[_Offer]] = defaultdict(list)
         self._groups: dict[tuple[Schedule, tuple[int, ...]], list[list[Option[Choice]]]] = {}
-        for layer, candidate in ((layer, own) for layer in progress(self._layout.cached) for own in menu):
+        for layer, candidate in (
+            (layer, own) for layer in progress(self._layout.cached, "pricing", "layer") for own in menu
+        ):
             if candidate.serves(self._layout, layer):
                 price = pricer.price(candidate.group(layer), candidate.codec, candidate.grid)
                 size = price.token_bytes * (1 if candidate.codec.traits.fixed_rate else 1 + counter.margin)

@@ -1,13 +1,15 @@
 """The backward passes behind an estimate: some windows to fit tables on, and others to try them on."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvlab.cache.tables import LayerSample
 from kvlab.data.windows import Window
+from kvlab.measure.progress import progress
 from kvlab.models.gradients import gradients_by_age
 from kvlab.models.model import Model
 from kvlab.policies.schedule import Schedule
@@ -35,18 +37,11 @@ class CalibrationGradients:
     ages: tuple[int, ...]
 
     @classmethod
-    def gather(
-        cls,
-        model: Model,
-        fitting: Sequence[Window],
-        checking: Sequence[Window],
-        seed: int,
-        progress: Callable[[Sequence[Window]], Iterable[Window]] = iter,
-    ) -> "CalibrationGradients":
+    def gather(cls, model: Model, fitting: Sequence[Window], checking: Sequence[Window], seed: int) -> Self:
         longest = max(len(window.ids) for window in checking)
         ages = tuple(age for age in _AGES if 2 * age < longest)
         windows, fitted, checks = [*fitting, *checking], [], []
-        for number, window in enumerate(progress(windows)):
+        for number, window in enumerate(progress(windows, "calibrating")):
             draw = seed * len(windows) + number
             if number < len(fitting):
                 fitted += gradients_by_age(model, window.ids, draw, (min(_FIT_AGE, len(window.ids) // 4),))

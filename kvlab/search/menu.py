@@ -4,13 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import torch
-
 from kvlab.codecs.base import Codec
 from kvlab.codecs.specs import build_codec
 from kvlab.codecs.transform.entropy import TransformEntropy
 from kvlab.codecs.transform.fixed_rate import Transform
-from kvlab.errors import InputError
+from kvlab.errors import accepted
 from kvlab.layout import KINDS, Layer, Layout
 from kvlab.policies.plan import HeadGroup, Plan, Stage
 from kvlab.policies.policy import Policy
@@ -46,12 +44,7 @@ class Candidate:
 
     def serves(self, layout: Layout, layer: Layer) -> bool:
         group, plan = self.group(layer), Plan(Policy(page_size=self.grid.unit), layout, {})
-        try:
-            positions = plan.unit_positions(0, 1, torch.device("cpu"))
-            self.codec.check(plan.site(group, group.stages[0], positions, torch.float32))
-        except InputError:
-            return False
-        return True
+        return accepted(self.codec.check, plan.unit_site(group, group.stages[0]))
 
 
 def fixed_codecs() -> list[Codec]:

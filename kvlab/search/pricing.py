@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvlab.cache.storing import store
-from kvlab.cache.tables import calibrated_stages, group_sample
+from kvlab.cache.tables import calibrated_stages, fit_tables
 from kvlab.codecs.base import Codec
 from kvlab.codecs.transform.entropy import TransformEntropy
 from kvlab.codecs.transform.fixed_rate import Transform
@@ -65,18 +65,14 @@ class Pricer:
             alone = replace(group, stages=(Stage(0, 0, codec),))
             key = alone, plan.schedule.unit if paged else 1, plan.policy.seed
             if key not in self._tables:
-                self._tables[key] = self._fit(alone, self._plan(alone, 1, *key[1:]))
+                (self._tables[key],) = fit_tables(
+                    self._plan(alone, 1, *key[1:]), self.gradients.fitting
+                ).tables.values()
             tables[group.key(stage)] = self._tables[key]
         return replace(plan, tables=tables)
 
     def _plan(self, group: HeadGroup, sink: int, unit: int, seed: int) -> Plan:
         return Plan(Policy(sink=sink, page_size=unit, seed=seed), self.layout, {group.layer.index: (group,)})
-
-    def _fit(self, group: HeadGroup, plan: Plan) -> Mapping[str, Tensor]:
-        (stage,), windows = group.stages, [layers[group.layer.index] for layers in self.gradients.fitting]
-        sample, positions = group_sample(plan, group, windows)
-        fitted = stage.codec.fit(sample, plan.site(group, stage, positions, sample.values.dtype))
-        return {name: table.contiguous().clone() for name, table in fitted.items()}
 
     def _measure(self, group: HeadGroup, plan: Plan) -> Price:
         gradients, index, sink = self.gradients, group.layer.index, plan.schedule.sink

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from kvlab.cache.accounting import EXACT_BYTES, Ledger
@@ -69,10 +70,8 @@ class Selector:
         """Estimates for those of `policies` that the model can run and whose pages the checking windows fill."""
         entries = []
         for policy in policies:
-            try:
+            with suppress(InputError):
                 entries.append(self._estimate(make_plan(policy, self.pricer.layout), self.quick))
-            except InputError:
-                continue
         return [entry for entry in entries if not math.isnan(entry.bits)]
 
     def with_skipped_layers(self, entries: Sequence[Entry], target: Target) -> Iterator[Policy]:

@@ -63,9 +63,7 @@ def test_the_commands_run_on_a_tiny_model(cli, page):
 def test_the_catalogue_gives_the_counted_bits(choice, bits):
     x = torch.randn(1, 8, 256, 128, generator=torch.Generator().manual_seed(0))
     layer = Layer(0, 8, 128, 128, rope=Rope(tuple(1e4 ** (-pair / 64) for pair in range(64))))
-    plan = fit_tables(
-        make_plan(compose_policy([choice]), Layout((layer,), 1, "llama")), lambda _: [LayerSample(*[x] * 4)]
-    )
+    plan = fit_tables(make_plan(compose_policy([choice]), Layout((layer,), 1, "llama")), [{0: LayerSample(*[x] * 4)}])
     ledger = Ledger(plan)
     for group in plan.all_groups():
         ledger.record(group, x, store(plan, group, x))

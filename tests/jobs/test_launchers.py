@@ -75,7 +75,7 @@ def check_a_launcher(caplog, *launcher):
     assert len(Path("loads").read_text().split()) == 1
     assert "a warning from a worker" in caplog.text
     assert Path("launched/logs").is_dir()
-    assert list(Path("launched").rglob("*.request")) == []
+    assert list(Path("launched").rglob("*.pkl")) == []
 
     Path("die").unlink()
     assert statuses(sweep(*jobs, "out=launched")) == ["skipped", "skipped", "ok", "skipped"]
@@ -120,6 +120,18 @@ def test_ray_gives_the_plain_numbers_survives_a_death_and_stays_on_loopback(monk
     assert any(word.endswith("raylet") for word in commands)
     assert not any(word.endswith("dashboard.py") for word in commands)
     assert not ray.is_initialized()
+
+
+def test_a_task_gets_its_variables_and_submitit_its_options(slurm):
+    Path("spy.py").write_text(CODEC + 'Path("seen").write_text(os.environ.get("MINE", ""))')
+    options = "hydra.job.name=study", "hydra.launcher.partition=gpu", "hydra.launcher.timeout_min=7"
+    variable = "+hydra.job.env_set.MINE='task ${hydra:job.num}'"
+    finish = sweep("mode=spy.py:Mine,m0", "hydra/launcher=submitit_slurm", *options, variable, "out=out")
+    assert statuses(finish) == ["ok", "failed"]
+    assert Path("seen").read_text() == "task 0"
+    assert all(
+        option in Path("submitted").read_text() for option in ("--job-name=study", "--partition=gpu", "--time=7")
+    )
 
 
 def test_slurm_gets_one_array_of_the_unfinished_jobs(slurm):

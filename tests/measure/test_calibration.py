@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import kvlab
-from kvlab.cache.tables import load_tables, save_tables
+from kvlab.cache.tables import fit_tables, load_tables, save_tables
 from kvlab.codecs.transform.entropy import TransformEntropy
 from kvlab.codecs.transform.fixed_rate import Transform
 from kvlab.config.compose import compose_policy
@@ -34,7 +34,7 @@ def fit(policy):
     model = Model(tiny_model())
     corpus = Corpus(tuple(text_window(ids.tolist(), None, None) for ids in CALIBRATION), "")
     plan = make_plan(policy, model.layout)
-    return calibrate.fitted(plan, calibrate.gather_samples(model, corpus, plan.has("needs_gradients"), 0))
+    return fit_tables(plan, calibrate.gather_samples(model, corpus, plan.has("needs_gradients"), 0))
 
 
 @pytest.mark.usefixtures("no_plots")

@@ -103,7 +103,7 @@ def test_the_disk_is_checked_before_offloading_and_downloading(monkeypatch):
         ModelSource("llama").load(Backend("cpu", device_map={"model": "disk", "lm_head": "cpu"}))
     Path("llama/model.safetensors.index.json").write_text(json.dumps({"metadata": {"total_size": 16 * 10**9}}))
     monkeypatch.setattr(source, "snapshot_download", lambda *_, **__: "llama")
-    with pytest.raises(InputError, match=r"takes 16\.0 GB.*HF_HOME"):
+    with pytest.raises(InputError, match=r"take 16\.0 GB.*HF_HOME"):
         ModelSource("someone/large").files()
 
 

@@ -9,8 +9,9 @@ import kvlab
 from kvlab.attention.readers import OnePassReader, read_exact
 from kvlab.cache.accounting import Ledger
 from kvlab.codecs.specs import build_codec
+from kvlab.measure.calibration import sample_values
 from kvlab.models.configs import layout_from_config
-from kvlab.models.gradients import sample_gradients, sample_values
+from kvlab.models.gradients import gradients_by_age
 from kvlab.models.loading.source import ModelSource
 from kvlab.models.loading.tiny import FAMILIES, tiny_model
 from kvlab.models.model import Model
@@ -118,7 +119,7 @@ def test_shared_layers_are_counted_once_and_recurrent_layers_not_at_all():
 
 @pytest.mark.parametrize("family", ["llama", "gemma3n", "deepseek_v3", "gpt2"])
 def test_checkpointing_changes_no_gradient(family):
-    plain, saved = (sample_gradients(wrapped(family), tokens(20)[0], 0, checkpointing=on) for on in (False, True))
+    plain, saved = (gradients_by_age(wrapped(family), tokens(20)[0], 0, checkpointing=on)[0] for on in (False, True))
     for index, sample in plain.items():
         assert sample.k_gradient.abs().max() > 0
         torch.testing.assert_close(vars(saved[index]), vars(sample))

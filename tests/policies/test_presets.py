@@ -30,7 +30,7 @@ def preset(name, overrides=""):
 def stored(policy, k, v):
     """The pages of each kind, and what they decode to."""
     plan = make_plan(policy, Layout((Layer(0, k.shape[1], k.shape[3], v.shape[3], rope=ROPE),), 1))
-    plan = fit_tables(plan, lambda _: [LayerSample(k, v, torch.ones_like(k), torch.ones_like(v))])
+    plan = fit_tables(plan, [dict.fromkeys(plan.groups, LayerSample(k, v, torch.ones_like(k), torch.ones_like(v)))])
     codings = [store(plan, group, group.gather(k, v))[0] for group in plan.all_groups()]
     return [(x[:, :, policy.sink :][:, :, : c.values.shape[2]], c) for x, c in zip((k, v), codings, strict=True)]
 

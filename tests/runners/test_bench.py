@@ -29,7 +29,7 @@ sys.exit({code})
 @pytest.fixture(autouse=True)
 def no_quantized_cache(monkeypatch):
     """optimum-quanto compiles for a minute on its first use."""
-    monkeypatch.setattr(peers, "quantized_cache_backends", list)
+    monkeypatch.setattr(peers, "QUANTIZED_BACKENDS", {})
 
 
 def llama(folder, code=0, prints=1):
@@ -49,6 +49,13 @@ def test_a_run_times_everything_and_says_which_peer_is_absent(tmp_path, capsys):
     assert "-c 160 " in base and " -t 1 " in base and timed == f"{base} -ctk q4_0 -ctv q4_0 --kl-divergence"
     ratios = pd.read_parquet(tmp_path / "out/bench_ratios.parquet")
     assert set(ratios[ratios["ratio"].isna()]["of"]) == {speed.STEPPING, "m0(bits=2)", "m0(bits=4)"}
+    steps = table[table["part"] == "decoding"].groupby("name")["tensor_bytes"].max()
+    # 8 sequences of 81 tokens, in 2 layers of 2 x 2 heads of 64 floats.
+    assert 8 * 81 * 2 * 4 * 64 * 4 < steps[speed.PLAIN_STEP] < steps["step, policy=llamacpp, keep_decoded"]
+    assert ratios.set_index("of").loc["step, policy=kivi, keep_decoded", ["to", "at_most"]].tolist() == [
+        speed.PLAIN_STEP,
+        1.3,
+    ]
     assert "QuantizedCache is absent" in capsys.readouterr().out
     assert (tmp_path / "out/bench.png").read_bytes().startswith(b"\x89PNG")
 

@@ -18,7 +18,7 @@ from kvlab.data.tokenizer import decode
 from kvlab.errors import JobError
 from kvlab.measure.benchmarks.timing import MemoryWatch, Row, Task, measure, row
 from kvlab.measure.context import Context
-from kvlab.models.stock import quantized_cache_backends, step_quantized_cache
+from kvlab.models.stock import QUANTIZED_BACKENDS, step_quantized_cache
 from kvlab.results.report import speed
 
 _WARM_UP_STEPS = 8
@@ -34,12 +34,15 @@ def time_quantized_cache(context: Context, repeats: int) -> tuple[list[Row], lis
         deque(islice(step_quantized_cache(context.model, window.ids, window.scored, backend), count), 0)
 
     trials = {}
-    for backend in quantized_cache_backends():
+    for backend in QUANTIZED_BACKENDS:
         trial = Task("peers", backend, "window", 1, partial(step, backend, _WARM_UP_STEPS))
         try:
             trials[backend] = measure([trial], 1, context.device)[0]["seconds"]
+        except ImportError:
+            continue
         except Exception as error:  # it compiles code on first use, and takes only some models
-            notes.append(f"QuantizedCache with {backend} is absent, as it fails here: {_first_line(error)}")
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            notes.append(f"QuantizedCache with {backend} is absent, as it fails here: {cause}")
     if not trials:
         return [], notes or ["QuantizedCache is absent: it needs optimum-quanto or hqq. Install kvlab[bench]."]
     best = min(trials, key=trials.__getitem__)
@@ -99,7 +102,3 @@ def _cpu_seconds(process: psutil.Process) -> float:
     with suppress(psutil.Error):  # not every system tells of a process that has just ended
         return float(sum(process.cpu_times()[:2]))
     return float("nan")
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"

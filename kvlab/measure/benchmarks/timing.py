@@ -1,5 +1,6 @@
 """Timing with a warm-up, device synchronisation and peak memory."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -96,6 +97,7 @@ def tensor_bytes(run: Callable[[], object], device: torch.device) -> int:
     if device.type == "cuda":
         before = torch.cuda.memory_allocated(device)
         return _peak_bytes(run, device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints each start and stop
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         run()
     events = sorted(profile.events() or (), key=lambda event: event.time_range.start)

@@ -85,10 +85,6 @@ def dequantized_config(source: Path, trust_remote_code: bool = False) -> PreTrai
 def dequantized_tokenizer(source: Path, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
     """The folder's tokenizer, or the one inside a GGUF file."""
     if not _is_gguf(source):
-        require(
-            any(source.glob("tokenizer*")) or any(source.glob("vocab*")),
-            f"{source} holds no tokenizer. Copy the original model's tokenizer files into it.",
-        )
         return AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
     metadata = open_checkpoint(source).metadata
     require("tokenizer.ggml.tokens" in metadata, f"{source} holds no tokenizer. Convert the model again.")

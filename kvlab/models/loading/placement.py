@@ -11,12 +11,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from kvlab.errors import require, suggest
-from kvlab.files.disk import free_disk
+from kvlab.files.disk import require_room, size_text
 from kvlab.models.backend import Backend
 
 log = logging.getLogger(__name__)
 
 Place = int | str  # a GPU's number, mps, cpu or disk
+_MAKE_ROOM = "Free some space, or point KVLAB_CACHE elsewhere."
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -66,19 +67,19 @@ def place_model(needs: Footprint, backend: Backend, label: str, offload: Path) -
         gpus = range(torch.cuda.device_count()) if device.type == "cuda" else [main]
         # Only the backend's own kind of device, and with room left for the pass.
         room = {place: max(int(0.9 * free_memory(place)) - needs.working, 0) for place in [*gpus, "cpu"]}
-        _require_disk(needs.weights - sum(room.values()), offload, label)
+        require_room(needs.weights - sum(room.values()), offload, f"Offloading {label}", _MAKE_ROOM)
         return {"device_map": backend.device_map, "max_memory": room, "offload_folder": offload}
     places = backend.places or {"": main}
     held = _held(needs, places)
-    _require_disk(held.pop("disk", 0), offload, label)
+    require_room(held.pop("disk", 0), offload, f"Offloading {label}", _MAKE_ROOM)
     for place, weights in held.items():
         free, where = free_memory(place), f"cuda:{place}" if isinstance(place, int) else place
-        said = f"{label} in {backend.dtype} needs {_gb(weights)} on {where} for its weights"
-        require(weights <= free, f"{said}, and {_gb(free)} is free. {_advice(backend)}")
+        said = f"{label} in {backend.dtype} needs {size_text(weights)} on {where} for its weights"
+        require(weights <= free, f"{said}, and {size_text(free)} is free. {_advice(backend)}")
         if place == main and weights + needs.working > free:
             log.warning(
                 "%s and about %s for a pass, and %s is free. If it runs out, lower data.window or backend.batch_size.",
-                *(said, _gb(needs.working), _gb(free)),
+                *(said, size_text(needs.working), size_text(free)),
             )
     return {"device_map": places, "offload_folder": offload}
 
@@ -101,19 +102,6 @@ def _held(needs: Footprint, places: dict[str, Place]) -> Counter[Place]:
     return held
 
 
-def _require_disk(needed: int, offload: Path, label: str) -> None:
-    free = free_disk(offload)
-    require(
-        needed <= free,
-        f"Offloading {label} may take {_gb(needed)} under {offload.parent}, and {_gb(free)} is free. "
-        "Free some space, or point KVLAB_CACHE elsewhere.",
-    )
-
-
 def _advice(backend: Backend) -> str:
     halve = "Use backend.dtype=bfloat16, or let" if backend.torch_dtype.itemsize > 2 else "Let"
     return f"{halve} backend.device_map=auto spread it over GPUs, memory and disk."
-
-
-def _gb(size: int) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

@@ -1,7 +1,5 @@
 """Finding a model's files, and reading them: the config and tokenizer cheaply, the weights when asked."""
 
-import json
-import shutil
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,18 +12,19 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from kvlab.errors import InputError, JobError, require
 from kvlab.files.disk import (
-    atomic,
     cache_root,
     draft_path,
     hash_file,
     hash_json,
     is_disk_full,
+    remembered,
     remove,
     remove_abandoned,
+    require_room,
     user_path,
 )
 from kvlab.files.text import read_json
@@ -92,7 +91,7 @@ class ModelSource:
         path = self.files(weights=False)
         with self._reading("config"):
             if dequantized.is_quantized(path):
-                return dequantized.dequantized_config(path)
+                return dequantized.dequantized_config(path, self.trust_remote_code)
             return AutoConfig.from_pretrained(path, trust_remote_code=self.trust_remote_code)
 
     def tokenizer(self) -> Any:
@@ -100,10 +99,7 @@ class ModelSource:
             return tiny.tiny_tokenizer()
         path = self.files(weights=False)
         with self._reading("tokenizer"):
-            if dequantized.is_quantized(path):
-                tokenizer = dequantized.dequantized_tokenizer(path)
-            else:
-                tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=self.trust_remote_code)
+            tokenizer = dequantized.dequantized_tokenizer(path, self.trust_remote_code)
         # Without its files, transformers makes a tokenizer of the special tokens alone.
         require(len(tokenizer) > len(tokenizer.all_special_ids), f"{self.label} has no tokenizer. Save one beside it.")
         return tokenizer
@@ -198,19 +194,11 @@ def _require_room(name: str, folder: Path) -> None:
     if index.is_file():
         total = read_json(index).get("metadata", {}).get("total_size", 0)
         needed = total - sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
-        free = shutil.disk_usage(folder).free
-        require(
-            needed <= free,
-            f"Downloading '{name}' takes {needed / 1e9:.1f} GB, and the disk has {free / 1e9:.1f} GB. {_MAKE_ROOM}",
-        )
+        require_room(needed, index, f"Downloading '{name}'", _MAKE_ROOM)
 
 
 def _remembered_hash(path: Path) -> str:
     """A file's hash, kept for as long as the file is untouched, since weights take long to read."""
     stat = path.stat()
     stamp = hash_json([path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
-    note = cache_root() / "hashes" / f"{stamp}.json"
-    if not note.exists():
-        with atomic(note) as draft:
-            draft.write_text(json.dumps(hash_file(path)))
-    return str(json.loads(note.read_text()))
+    return str(remembered("hashes", stamp, lambda: hash_file(path)))

@@ -8,7 +8,7 @@ from kvlab.codecs.base import Codec
 from kvlab.codecs.specs import build_codec
 from kvlab.codecs.wrappers.engines import Interleave, QuantizedQuery
 from kvlab.codecs.wrappers.rotate import Rotate
-from kvlab.errors import InputError, require
+from kvlab.errors import InputError, accepted, require
 from kvlab.layout import KINDS, Kind, Layer, Layout
 from kvlab.policies.policy import Engine, Policy
 from kvlab.policies.rules import Rule
@@ -143,13 +143,6 @@ class LlamaCppPolicy(Policy):
 
 def candidates(layout: Layout) -> list[Policy]:
     """Each pair of cache types that llama.cpp can run for `layout`, with its default rotation."""
-    runnable: list[Policy] = []
     types: tuple[CacheType, ...] = ("f16", *_QUANTIZED)
-    for type_k, type_v in product(types, repeat=2):
-        policy = LlamaCppPolicy(name=f"llamacpp {type_k}/{type_v}", type_k=type_k, type_v=type_v)
-        try:
-            policy.rules_for(layout)
-        except InputError:
-            continue
-        runnable.append(policy)
-    return runnable
+    pairs = [LlamaCppPolicy(name=f"llamacpp {k}/{v}", type_k=k, type_v=v) for k, v in product(types, repeat=2)]
+    return [policy for policy in pairs if accepted(policy.rules_for, layout)]

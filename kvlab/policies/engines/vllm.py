@@ -10,7 +10,7 @@ from kvlab.codecs.formats.microscaling import Nvfp4
 from kvlab.codecs.formats.mla import LATENT, ROPE, MlaFp8
 from kvlab.codecs.formats.vllm import Int4, Int8, TurboQuantKeys, TurboQuantValues
 from kvlab.codecs.wrappers.engines import QuantizedQuery
-from kvlab.errors import InputError, require
+from kvlab.errors import accepted, require
 from kvlab.layout import KINDS, Kind, Layer, Layout
 from kvlab.policies.engines.kv_scales import LayerScales, read_kv_scales
 from kvlab.policies.policy import Engine, Policy
@@ -226,13 +226,6 @@ def _per_kv_head(scales: tuple[float, ...], layer: Layer, name: str) -> float | 
 
 def candidates(layout: Layout) -> list[Policy]:
     """Each cache type that vLLM can run for `layout`. Pass them through `for_checkpoint` for a model's own scales."""
-    runnable: list[Policy] = []
-    for dtype in get_args(CacheDtype):
-        policy = VllmPolicy(name=f"vllm {dtype}", dtype=dtype)
-        try:
-            policy.rules_for(layout)
-        except InputError:
-            continue
-        if policy.engine(layout) and dtype != "fp8_e4m3":  # that is another name for fp8
-            runnable.append(policy)
-    return runnable
+    # fp8_e4m3 is another name for fp8.
+    policies = [VllmPolicy(name=f"vllm {dtype}", dtype=dtype) for dtype in get_args(CacheDtype) if dtype != "fp8_e4m3"]
+    return [policy for policy in policies if accepted(policy.rules_for, layout) and policy.engine(layout)]

@@ -1,0 +1,43 @@
+"""What a search measures on the calibration text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kvlab.attention.readers import read_exact
+from kvlab.cache.accounting import Ledger
+from kvlab.data.windows import Corpus
+from kvlab.files.disk import hash_json
+from kvlab.measure.context import Context
+from kvlab.measure.drift import measure_drift
+from kvlab.policies.plan import Plan
+from kvlab.policies.registry import policy_spec
+from kvlab.search.gradients import CalibrationGradients
+from kvlab.search.pricing import Pricer
+
+
+class Study:
+    """What the searches of one sweep share: the backward passes, the prices and the trials."""
+
+    def __init__(self, context: Context) -> None:
+        model, (fitting, checking) = context.model, split_windows(context.calibration_corpus.windows)
+        model.check_head()
+        seed = context.settings.calibration.seed
+        gradients = CalibrationGradients.gather(model, fitting, checking, seed)
+        self.pricer = Pricer(model.layout, gradients, model.device)
+        self.quick = self.pricer.on_one_window()
+        self._checking = Corpus(tuple(checking), "")
+        self._hidden = [model.hidden(window.ids[None], read_exact)[0].cpu() for window in checking]
+        self._trials: dict[str, tuple[float, Ledger]] = {}
+
+    def trial(self, context: Context, plan: Plan) -> tuple[float, Ledger]:
+        key = hash_json(policy_spec(plan.policy))
+        if key not in self._trials:
+            tokens, ledger = measure_drift(context.model, plan, self._checking, self._hidden.__getitem__)
+            self._trials[key] = float(tokens["kl"].mean()), ledger
+        return self._trials[key]
+
+
+def split_windows(windows: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    """Those to fit on, and the last quarter to check on."""
+    checking = max(1, len(windows) // 4)
+    return windows[:-checking], windows[-checking:]

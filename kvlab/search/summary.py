@@ -1,0 +1,54 @@
+"""What a search shows of its winner and its rivals."""
+
+from collections.abc import Mapping, Sequence
+
+import pandas as pd
+
+from kvlab.measure.outcome import Outcome, schedule_text
+from kvlab.search.selector import Entry
+
+
+def entry_table(fields: Mapping[str, Sequence[Entry]]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "role": role,
+            "policy": entry.plan.policy.name,
+            "schedule": schedule_text(entry.plan),
+            "predicted_bits": entry.bits,
+            "predicted_kl": entry.estimated_kl,
+            "held_out_kl": entry.held_out_kl,
+        }
+        for role, entries in sorted(fields.items())
+        for entry in entries
+    )
+
+
+def comparison(outcomes: Mapping[str, Outcome]) -> str:
+    columns = {
+        "predicted_bits": "bits: predicted",
+        "budget_bits": "measured",
+        "predicted_kl": "KL: estimated",
+        "held_out_kl": "held out",
+        "kl": "measured",
+    }
+    rows = pd.DataFrame([outcome.summary for outcome in outcomes.values()])
+    rows["role"] = [role if role == "found" else f"best {role}" for role in outcomes]
+    rows["budget_met"] = rows["budget_met"].map({True: "within", False: "over"})
+    header = ["", "policy", *columns.values(), "budget"]
+    shown = rows[["role", "policy", *columns, "budget_met"]]
+    return shown.to_string(index=False, header=header, float_format="{:.4g}".format)
+
+
+def notes(outcomes: Mapping[str, Outcome]) -> list[str]:
+    found, notes = outcomes["found"].summary, []
+    if not found["runs_on"]:
+        tables = f" Its tables take {found['table_bytes'] / 1e6:.3g} MB, once." if found["table_bytes"] else ""
+        notes.append(f"No engine runs the policy found; kvlab.PagedCache does.{tables}")
+    if "engine" in outcomes:
+        engine = outcomes["engine"].summary
+        notes.append(f"In {engine['runs_on']} today: {engine['engine_flags']}")
+    else:
+        notes.append("kvlab knows no engine's cache that can hold this model.")
+    if "preset" not in outcomes:
+        notes.append("None of search.presets could be tried on this model and these windows.")
+    return [*notes, "Use it with policy=file policy.path=policy.yaml, from the result folder."]
