@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kvlab.codecs.base import Coded
-from kvlab.policies.plan import HeadGroup, Plan
+from kvlab.policies.plan import HeadGroup, Plan, Stage
 from kvlab.policies.schedule import Length, Schedule, at_least, at_most, window_start
 
 EXACT_BYTES = 2
@@ -67,7 +67,7 @@ class Ledger:
     _unit_bytes: dict[str, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0.0, 0.0]))  # sum, count
     _bytes: float = 0.0
     _values: float = 0.0
-    saw_stored: bool = False  # whether any scored query read a stored token
+    _read: set[tuple[str, Stage]] = field(default_factory=set)  # by a scored query, with the kind
     largest: dict[int, float] = field(default_factory=dict)  # the greatest magnitude quantized in each layer
 
     def record(self, group: HeadGroup, x: Tensor, stored: Sequence[Coded]) -> None:
@@ -88,15 +88,20 @@ class Ledger:
             exact, *stored = held_bytes(schedule, group, lengths, each)
             self._bytes += batch * exact + sum(stored)
             self._values += batch * int(values_held(group, lengths).sum())
-            self.saw_stored |= any(
-                bool((stop > first).any()) for first, stop in held_ranges(schedule, group, lengths)[2:]
-            )
+            held = zip(group.stages, held_ranges(schedule, group, lengths)[2:], strict=True)
+            self._read |= {(group.kind, stage) for stage, (first, stop) in held if bool((stop > first).any())}
             for stage, size in zip(group.stages, each, strict=True):
                 total = self._unit_bytes[group.key(stage)]
                 total[:] = total[0] + float(size.sum()), total[1] + batch * len(size)
             if sizes:
                 self.largest[group.layer.index] = max(self.largest.get(group.layer.index, 0.0), float(largest))
         self._pending.clear()
+
+    @property
+    def unread(self) -> list[tuple[str, Stage]]:
+        """Each kind and stage whose tokens no scored query read, in any layer."""
+        every = dict.fromkeys((group.kind, stage) for group, stage in self.plan.stages())
+        return [each for each in every if each not in self._read]
 
     @property
     def bits_per_value(self) -> float:

@@ -12,6 +12,7 @@ from kvlab.measure.drift import measure_drift
 from kvlab.measure.logits import summarize_tokens
 from kvlab.measure.outcome import ledger_columns
 from kvlab.measure.reference import reference_trace
+from kvlab.measure.remarks import idle_options
 from kvlab.policies.plan import Plan
 
 USES = ("model", "data", "mode", "policy", "prefill", "calibration", "cache")
@@ -42,4 +43,6 @@ def force_answers(
     protocol = [task, context.model_hash, corpus_hash(corpus), settings.backend.dtype, settings.prefill]
     summary["protocol"] = hash_json(protocol)[:12]
     summary["protocol_text"] = f"{settings.model.label} in {settings.backend.dtype}, {what}{', exact prefill' * exact}"
-    return tokens, ledger_columns(ledger, "answer", "longer prompts") | summary
+    columns = ledger_columns(ledger, "answer", "longer prompts")
+    columns["remarks"] += idle_options(settings, plan)
+    return tokens, columns | summary

@@ -10,6 +10,7 @@ from kvlab.measure.layerwise import Layerwise
 from kvlab.measure.logits import summarize_tokens
 from kvlab.measure.outcome import Outcome, ledger_columns, protocol_columns
 from kvlab.measure.reference import bf16_kl, reference_trace, replays
+from kvlab.measure.remarks import float16_remarks
 from kvlab.measure.settings import Measure
 from kvlab.policies.plan import Plan
 
@@ -21,6 +22,7 @@ def evaluate(context: Context, plan: Plan, measures: Sequence[Measure], length: 
     for number, (scored, replay) in enumerate(replays(context, attention) if pages or attention else ()):
         layerwise.measure(number, scored, replay)
     ledger, summary, tables = layerwise.ledger, layerwise.summary(), layerwise.tables()
+    remarks = layerwise.remarks()
     if "logits" in measures:
         corpus, model = context.corpus, context.model
         model.check_head()
@@ -28,11 +30,12 @@ def evaluate(context: Context, plan: Plan, measures: Sequence[Measure], length: 
         with reference_trace(context, corpus, "hidden") as trace:
             tokens, ledger = measure_drift(model, plan, corpus, trace.hidden, settings.backend.batch_size, prompts)
             summary |= {**summarize_tokens(tokens, corpus.independent), "bf16_kl": bf16_kl(context, trace)}
+            remarks += float16_remarks(context, plan, trace, summary["kl"])
         if length is not None:
             summary["context_bits"] = 16 * ledger.bytes_at(length) / exact_bytes_at(plan, length)
         tables["tokens"] = token_table(tokens, context.tokenizer)
     columns = ledger_columns(ledger, "scored query", "a longer window")
-    columns["remarks"] += layerwise.remarks()
+    columns["remarks"] += remarks
     return Outcome(columns | protocol_columns(context) | summary, tables)
 
 

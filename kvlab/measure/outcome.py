@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 
 from kvlab.cache.accounting import Ledger, exact_bytes_at
+from kvlab.codecs.specs import codec_text
 from kvlab.files.disk import hash_json
 from kvlab.layout import KINDS
 from kvlab.measure.context import Context, corpus_hash
@@ -56,15 +57,17 @@ def policy_columns(plan: Plan) -> dict[str, Any]:
 def ledger_columns(ledger: Ledger, reader: str, longer: str) -> dict[str, Any]:
     """The policy and its sizes. `reader` names what reads the cache, and `longer` the text to try if none did."""
     plan, columns = ledger.plan, policy_columns(ledger.plan)
-    if any(plan.stages()) and not ledger.saw_stored:
+    unread = "; ".join(f"{kind} as {codec_text(each.codec)} from age {each.recent}" for kind, each in ledger.unread)
+    if unread:
         columns["remarks"].append(
-            f"No {reader} read a stored token, so this shows nothing of the codec. "
+            f"No {reader} read a stored token of {unread}, so this shows nothing of that codec. "
             f"Use {longer}, or lower policy.recent or policy.page_size."
         )
     large = [index for index, value in ledger.largest.items() if value > torch.finfo(torch.float16).max]
     if large:
         log.warning("Values past 65504, where float16 saturates, were stored in layer %s.", ", ".join(map(str, large)))
     return columns | {
+        "unread": unread,
         "bits_per_value": ledger.bits_per_value,
         "stored_bits_per_value": ledger.stored_bits_per_value,
         **{f"bytes_{name}": ledger.bytes_at(length) for name, length in _CONTEXTS.items()},

@@ -36,12 +36,14 @@ class Gate:
                 raise InputError(f"gate.{name} needs {measure} among the measures, which this job does not compute.")
 
     def breaches(self, row: pd.Series) -> list[str]:
-        """What a job's summary row exceeds. A figure that was not measured never passes."""
-        found = []
+        """What a job's summary row exceeds. A figure that was not measured, or not on every codec, never passes."""
+        found, unread = [], row.get("unread")
         for name, limit in self.limits.items():
             value, floor = row.get(name, float("nan")), name in _FLOORS
             if pd.isna(value):
                 found.append(f"{row['label']}: {name} was not measured, so gate.{name}={limit:g} cannot pass.")
+            elif isinstance(unread, str) and unread and not name.endswith("bits_per_value"):
+                found.append(f"{row['label']}: no query read {unread}, so gate.{name}={limit:g} cannot pass.")
             elif value < limit if floor else value > limit:
                 found.append(
                     f"{row['label']}: {name} is {value:.4g}, {'below' if floor else 'above'} gate.{name}={limit:g}."

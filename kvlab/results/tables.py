@@ -35,7 +35,7 @@ SCHEMAS = {
         ("seconds", _REAL),
         (" ".join(f"bytes_{context} exact_bytes_{context}" for context in CONTEXTS), _REAL),
         ("declared", _FLAG),
-        ("runner settings protocol protocol_text resample schedule", _TEXT),
+        ("runner settings protocol protocol_text resample schedule unread", _TEXT),
         ("engine_flags engine_checked remarks command error", _TEXT),
     ),
     "pages": _schema(

@@ -10,6 +10,7 @@ from kvlab.measure.context import Context
 from kvlab.measure.evaluation import evaluate, possible_measures
 from kvlab.measure.outcome import Outcome
 from kvlab.measure.reference import measures_bf16
+from kvlab.measure.remarks import idle_options
 
 _NEEDS = {
     "prefill": ("logits",),
@@ -49,4 +50,7 @@ class Evaluate(Runner):
         return hashes | context.check_policy(hashes.get("text"))
 
     def run(self, context: Context) -> Sequence[Outcome]:
-        return [evaluate(context, ready_plan(context), possible_measures(context))]
+        plan = ready_plan(context)
+        outcome = evaluate(context, plan, possible_measures(context))
+        outcome.summary["remarks"].extend(idle_options(context.settings, plan))
+        return [outcome]

@@ -114,8 +114,8 @@ class Selector:
 
     def _try(self, entry: Entry) -> Entry:
         kl, ledger = self.trial(entry.plan)
-        if any(entry.plan.stages()) and not ledger.saw_stored:
-            return entry  # it would look lossless only because the windows are short
+        if ledger.unread:
+            return entry  # a codec would look lossless only because the windows are short
         return replace(entry, bits=self.counter.bits(ledger), held_out_kl=kl)
 
     def _estimate(self, plan: Plan, pricer: Pricer) -> Entry:

@@ -1,0 +1,58 @@
+"""A result says when its figures do not show what the user asked about."""
+
+import pytest
+import torch
+
+import kvlab
+from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
+
+pytestmark = pytest.mark.usefixtures("no_plots")
+QUICK = ("data.window=128", "data.windows=1", "measures=[logits]")
+
+
+def row_of(*overrides):
+    return kvlab.run(*QUICK, *overrides).summary.iloc[0]
+
+
+@pytest.mark.parametrize(
+    ("policy", "named"),
+    [
+        ("policy=aged", r"read K as m0\(bits=2\) from age 128; V as m0\(bits=2\) from age 128, so"),
+        ("policy=kivi data.window=96", "K as .*; V as "),
+        ("policy.recent={K:[0],V:[500]}", "no query read V as m0 from age 500, so"),
+    ],
+)
+def test_a_quality_gate_fails_on_a_codec_that_no_query_read(policy, named):
+    job = ("model=tiny", *policy.split(), "yardstick=false", "out=run")
+    with pytest.raises(kvlab.JobError, match=named):
+        row_of(*job, "gate.kl=100")
+    row = row_of(*job, "gate.bits_per_value=20")
+    assert row["unread"] and row["unread"] in row["remarks"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "idle"),
+    [
+        ("policy.seed=1", "policy.seed"),
+        ("mode=turboquant policy.seed=1", None),
+        ("mode=fp8_per_head calibration.seed=1", "calibration.seed"),
+        ("policy.k_bits=2 policy.exact_k=[0,1]", "policy.k_bits"),
+        ("policy.k_bits=2 policy.exact_k=[0]", None),
+        ("policy.k_bits=2 policy.v_bits=3 mode.bits=8", "mode.bits"),
+    ],
+)
+def test_an_option_that_changes_nothing_is_named(overrides, idle):
+    row = row_of("model=tiny", "yardstick=false", "gate.kl=100", *overrides.split())
+    said = [line.split()[0] for line in str(row["remarks"]).splitlines() if "has no effect" in line]
+    assert said == ([idle] if idle else [])
+
+
+@pytest.mark.parametrize(("offset", "matters"), [(0, False), (3000, True)])
+def test_a_model_that_a_float16_cache_hurts_is_pointed_out(offset, matters):
+    model = tiny_model("gpt2")
+    width = model.config.hidden_size
+    with torch.no_grad():  # the same offset on every key changes no weight of attention, until the keys are rounded
+        model.transformer.h[0].attn.c_attn.bias[width : 2 * width] += offset
+    model.save_pretrained("model")
+    tiny_tokenizer().save_pretrained("model")
+    assert ("A float16 cache alone" in str(row_of("model=hf", "model.name=model", "policy=none")["remarks"])) == matters
