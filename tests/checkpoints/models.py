@@ -5,7 +5,7 @@ import json
 import gguf
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.checkpoints.writers import fp8_blocks, save_gguf, save_shards
 
@@ -32,7 +32,7 @@ def save_fp8(model, folder, change=None):
     state, scales = saved_state(model, folder), {}
     plain = dict(state)
     for name in plain:
-        if "proj" in name:
+        if "proj" in name and plain[name].ndim == 2:
             state[name], scales[f"{name}_scale_inv"], plain[name] = fp8_blocks(state[name], 48, 48)
     state = {name: value for name, value in (state | (change or {})).items() if value is not None}
     save_shards(folder, state, scales, quantization=FP8)
@@ -65,3 +65,21 @@ def tokenizer_keys(tokenizer, adds_bos=False):
     keys |= {"merges": [" ".join(pair) for pair in merges], "token_type": [3, 3] + [1] * (len(tokenizer) - 2)}
     keys |= {"bos_token_id": 0, "eos_token_id": 1, "add_bos_token": adds_bos}
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+def composite(family):
+    """A tiny image-text model."""
+    torch.manual_seed(0)
+    text = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.2}
+    vision = {"hidden_size": 32, "intermediate_size": 32}
+    if family == "mistral3":
+        text |= {"model_type": "mistral", "sliding_window": None}
+        vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    else:
+        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
+        vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 4}
+    if family == "qwen3_5":
+        text |= {"layer_types": ["full_attention"] * 2}
+    config = AutoConfig.for_model(family, text_config=text, vision_config=vision, tie_word_embeddings=False)
+    return AutoModelForImageTextToText.from_config(config).eval()

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
@@ -23,6 +22,7 @@ from kvlab.checkpoints import Checkpoint, open_checkpoint
 from kvlab.checkpoints.schemes import is_quantized_folder, stated_block
 from kvlab.checkpoints.stored import Stored
 from kvlab.errors import InputError, require
+from kvlab.models.loading.architecture import skeleton
 from kvlab.models.loading.from_gguf import ROPE_FACTORS, gguf_config, gguf_layout, gguf_name
 
 log = logging.getLogger(__name__)
@@ -127,11 +127,10 @@ def load_dequantized(
             f"'{weight.stored_name}' in {source} is not finite as {dtype}. Use a wider dtype, or fetch the file again.",
         )
         state[weight.name] = values
-    with torch.device("meta"):
-        architecture = type(AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code))
-    model, report = architecture.from_pretrained(
+    empty = skeleton(config, trust_remote_code)
+    model, report = type(empty).from_pretrained(
         None,
-        config=config,
+        config=empty.config,
         state_dict=state,
         dtype=dtype,
         device_map=device_map,

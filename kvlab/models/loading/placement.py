@@ -8,11 +8,11 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM
 
 from kvlab.errors import require, suggest
 from kvlab.files.disk import require_room, size_text
 from kvlab.models.backend import Backend
+from kvlab.models.loading.architecture import skeleton
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +34,10 @@ class Footprint:
 
 
 def footprint(config: Any, backend: Backend, tokens: int, trust_remote_code: bool = False) -> Footprint:
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+    model = skeleton(config, trust_remote_code)
     size, text = backend.torch_dtype.itemsize, config.get_text_config(decoder=True)
-    tensors = dict.fromkeys(skeleton.state_dict(), 0)
-    tensors |= {name: weight.numel() * size for name, weight in skeleton.named_parameters()}
+    tensors = dict.fromkeys(model.state_dict(), 0)
+    tensors |= {name: weight.numel() * size for name, weight in model.named_parameters()}
     inner = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
     # One layer is live at a time: three tensors of the MLP's width, and about ten of the model's.
     width = 3 * (max(inner) if isinstance(inner, list) else inner) + 10 * text.hidden_size

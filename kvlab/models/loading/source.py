@@ -12,7 +12,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from kvlab.errors import InputError, JobError, require
 from kvlab.files.disk import (
@@ -30,6 +30,7 @@ from kvlab.files.disk import (
 from kvlab.files.text import read_json
 from kvlab.models.backend import Backend
 from kvlab.models.loading import dequantized, tiny
+from kvlab.models.loading.architecture import auto_class
 from kvlab.models.loading.placement import Footprint, footprint, place_model
 from kvlab.models.private import hub_revision
 from kvlab.policies.policy import Policy
@@ -139,7 +140,7 @@ class ModelSource:
                 return dequantized.load_dequantized(
                     path, dtype, trust_remote_code=self.trust_remote_code, **placement
                 ).eval()
-            model, loaded = AutoModelForCausalLM.from_pretrained(
+            model, loaded = auto_class(self.config()).from_pretrained(
                 path,
                 dtype=dtype,
                 use_safetensors=True,
