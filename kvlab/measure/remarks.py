@@ -30,8 +30,6 @@ def idle_options(settings: Settings, plan: Plan) -> list[str]:
     if not stored:
         keys = ["mode", "policy.bits", "policy.sink", "policy.recent", "policy.page_size", "policy.seal"]
         reasons |= dict.fromkeys(keys, "nothing is stored")
-    elif all(getattr(plan.policy, f"{kind.lower()}_bits", None) for kind in stored):
-        reasons["mode.bits"] = "policy.k_bits and policy.v_bits take its place"
     if settings.was_given("policy.seed") and not _seed_matters(plan):
         reasons["policy.seed"] = "no codec here draws random numbers"
     if not plan.has("needs_gradients"):

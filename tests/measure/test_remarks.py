@@ -10,6 +10,11 @@ pytestmark = pytest.mark.usefixtures("no_plots")
 QUICK = ("data.window=128", "data.windows=1", "measures=[logits]")
 
 
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def row_of(*overrides):
     return kvlab.run(*QUICK, *overrides).summary.iloc[0]
 
@@ -19,7 +24,7 @@ def row_of(*overrides):
     [
         ("policy=aged", r"read K as m0\(bits=2\) from age 128; V as m0\(bits=2\) from age 128, so"),
         ("policy=kivi data.window=96", "K as .*; V as "),
-        ("policy.recent={K:[0],V:[500]}", "no query read V as m0 from age 500, so"),
+        ("policy.recent={K:[0],V:[500]}", r"no query read V as m0\(bits=4\) from age 500, so"),
     ],
 )
 def test_a_quality_gate_fails_on_a_codec_that_no_query_read(policy, named):
@@ -38,7 +43,6 @@ def test_a_quality_gate_fails_on_a_codec_that_no_query_read(policy, named):
         ("mode=fp8_per_head calibration.seed=1", "calibration.seed"),
         ("policy.k_bits=2 policy.exact_k=[0,1]", "policy.k_bits"),
         ("policy.k_bits=2 policy.exact_k=[0]", None),
-        ("policy.k_bits=2 policy.v_bits=3 mode.bits=8", "mode.bits"),
     ],
 )
 def test_an_option_that_changes_nothing_is_named(overrides, idle):
