@@ -1,7 +1,7 @@
 """Opening a checkpoint of any supported format."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from kvlab.checkpoints.gguf_files import read_gguf
-from kvlab.checkpoints.schemes import pair_up, stated_block
-from kvlab.checkpoints.shards import INDEX, raw_tensors
+from kvlab.checkpoints.quantization_config import stated_block
+from kvlab.checkpoints.schemes import pair_up
+from kvlab.checkpoints.shards import INDEX, SINGLE, raw_tensors
 from kvlab.checkpoints.stored import Stored, select
 from kvlab.errors import InputError, require, suggest
 from kvlab.files.disk import user_path
@@ -53,7 +54,7 @@ class Checkpoint:
 
 def _entry(folder: Path) -> Path:
     """The file from which a folder's checkpoint is read, in the order that transformers looks."""
-    for name in ("model.safetensors", INDEX):
+    for name in (SINGLE, INDEX):
         if (folder / name).exists():
             return folder / name
     found = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*.gguf"))
@@ -67,7 +68,7 @@ def _block(value: Any) -> tuple[int, int] | None:
         return None
     sizes = tuple(value) if isinstance(value, Sequence) else (value, value)
     require(
-        len(sizes) == 2 and all(type(size) is int and size > 0 for size in sizes),
+        len(sizes) == 2 and all(type(size) is int and 0 < size < 2**31 for size in sizes),
         f"A block size is one or two positive whole numbers, as in [128, 128], not {value!r}.",
     )
     return sizes[0], sizes[1]
@@ -78,7 +79,11 @@ def open_checkpoint(path: str | os.PathLike[str], block_size: int | Sequence[int
 
     `block_size` is the rows and columns that share an FP8 scale. It overrides config.json's; the default is 128 x 128.
     """
-    path = user_path(path)
+    return open_part(user_path(path), lambda _: True, block_size)
+
+
+def open_part(path: Path, wanted: Callable[[str], object], block_size: int | Sequence[int] | None = None) -> Checkpoint:
+    """As `open_checkpoint`, but safetensors whose names are not `wanted` are left out, whatever their scheme."""
     entry = _entry(path) if path.is_dir() else path
     require(entry.exists(), f"There is no checkpoint at {entry}. Name a .safetensors or .gguf file, or a folder.")
     require(
@@ -89,7 +94,8 @@ def open_checkpoint(path: str | os.PathLike[str], block_size: int | Sequence[int
         checkpoint = Checkpoint(path, *read_gguf(entry))
     else:
         stated = _block(stated_block(entry.parent))
-        checkpoint = Checkpoint(path, pair_up(raw_tensors(entry), _block(block_size) or stated))
+        raws = {name: raw for name, raw in raw_tensors(entry).items() if wanted(name)}
+        checkpoint = Checkpoint(path, pair_up(raws, _block(block_size) or stated))
     require(
         block_size is None or any(tensor.scheme == "fp8_block" for tensor in checkpoint.tensors.values()),
         f"block_size has no effect on {path}, which holds no FP8 blocks. Leave it out.",

@@ -8,11 +8,12 @@ from pathlib import Path, PureWindowsPath
 from torch import Tensor
 
 from kvlab.checkpoints.stored import Box, slices
-from kvlab.errors import InputError, require
+from kvlab.errors import require
 from kvlab.files.tensors import open_safetensors
 from kvlab.files.text import read_json
 
-INDEX = "model.safetensors.index.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_NO_MAP = "has no weight_map from tensors to shards. Name the checkpoint's folder."
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Raw:
         with open_safetensors(self.path) as file:
             return file.get_slice(self.name)[slices(box)] if box else file.get_tensor(self.name)
 
+    def whole(self) -> Tensor:
+        return self.read(())
+
 
 def _tensors_in(path: Path) -> list[Raw]:
     with open_safetensors(path) as file:
@@ -40,27 +44,44 @@ def _tensors_in(path: Path) -> list[Raw]:
         return [Raw(path, name, header.get_dtype(), tuple(header.get_shape())) for name, header in headers.items()]
 
 
-def _shard(index: Path, name: str) -> Path:
-    # The name is judged and not where it resolves to, since a hub snapshot is a folder of links to elsewhere.
-    # Windows' rules take both kinds of slash, and drives.
-    spelled = PureWindowsPath(name)
+def weight_map(index: Path) -> dict[str, str]:
+    """The shard of each tensor, as a path from the index's folder. Empty where there is no index."""
+    listed = read_json(index).get("weight_map", {}) if index.exists() else {}
     require(
-        not spelled.anchor and ".." not in spelled.parts and "\0" not in name,
-        f"{index} points outside its folder, to {name!r}. Keep the shards beside the index, named by relative paths.",
+        isinstance(listed, dict) and all(isinstance(shard, str) for shard in listed.values()),
+        f"{index} {_NO_MAP}",
     )
-    path = index.parent / name
-    require(path.exists(), f"{index} lists the shard {name}, which is missing. Download the checkpoint again.")
-    return path
+    for name in set(listed.values()):
+        # The name is judged and not where it resolves to, since a hub snapshot is a folder of links to elsewhere.
+        # Windows' rules take both kinds of slash, and drives.
+        spelled = PureWindowsPath(name)
+        require(
+            not spelled.anchor and ".." not in spelled.parts and name.isprintable(),
+            f"{index} points outside its folder, to {name!r}. Name the shards by relative paths within it.",
+        )
+        require(
+            spelled.suffix == ".safetensors" and len(name.encode()) < 256,
+            f"{index} lists {name[:256]!r}, which is no .safetensors file. Convert it; pickles are never opened.",
+        )
+    return listed
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files from which transformers loads a folder's weights. They may not have been downloaded yet."""
+    if (folder / SINGLE).exists():
+        return [folder / SINGLE]
+    return sorted({folder / name for name in weight_map(folder / INDEX).values()})
 
 
 def raw_tensors(path: Path) -> dict[str, Raw]:
     """The tensors of one safetensors file, or of all the shards that an index file lists."""
     if path.suffix.lower() != ".json":
         return {raw.name: raw for raw in _tensors_in(path)}
-    listed = read_json(path).get("weight_map")
-    if not isinstance(listed, dict) or not all(isinstance(shard, str) for shard in listed.values()):
-        raise InputError(f"{path} has no weight_map from tensors to shards. Name the checkpoint's folder.")
-    shards = [_shard(path, name) for name in sorted(set(listed.values()))]
+    listed = weight_map(path)
+    require(listed, f"{path} {_NO_MAP}")
+    shards = sorted({path.parent / name for name in listed.values()})
+    for file in shards:
+        require(file.exists(), f"{path} lists the shard {file.name}, which is missing. Download the checkpoint again.")
     tensors: dict[str, Raw] = {}
     for shard in shards:
         for raw in _tensors_in(shard):

@@ -1,6 +1,7 @@
 """runner=weights: what a checkpoint's quantized weights cost against a reference, with the cache left exact."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -85,19 +86,27 @@ def _pairs(context: Context, reference: Context) -> list[tuple[Weight, Weight]]:
         stored_weights(source.files(), source.trust_remote_code)
         for source in (context.settings.model, reference.settings.model)
     )
+    theirs = {_bare(name): weight for name, weight in theirs.items()}
     # A converter may write out a tied output layer, to quantize it apart from the embeddings.
-    if "model.embed_tokens.weight" in theirs and getattr(reference.config, "tie_word_embeddings", False):
-        theirs.setdefault("lm_head.weight", theirs["model.embed_tokens.weight"])
+    configs = reference.config, reference.config.get_text_config(decoder=True)
+    if "embed_tokens.weight" in theirs and any(getattr(each, "tie_word_embeddings", False) for each in configs):
+        theirs.setdefault("lm_head.weight", theirs["embed_tokens.weight"])
     pairs = []
     for name, weight in sorted(ours.items()):
-        if weight.stored.scheme in ("bool", "uint8", "int64") or name.endswith(".masked_bias"):
+        if weight.is_integer or name.endswith(".masked_bias"):
             continue
-        if name not in theirs or theirs[name].shape != weight.shape:
+        original = theirs.get(_bare(name))
+        if original is None or original.shape != weight.shape:
             raise InputError(
                 f"{reference.settings.model.label} has no {name} of shape {list(weight.shape)}. {_SAME_MODEL}"
             )
-        pairs.append((weight, theirs[name]))
+        pairs.append((weight, original))
     return pairs
+
+
+def _bare(name: str) -> str:
+    """Without the prefixes that versions of transformers order differently in a composite model."""
+    return re.sub(r"^(model\.|language_model\.)+", "", name)
 
 
 def _measure(weight: Weight, original: Weight) -> dict[str, Any]:

@@ -76,6 +76,10 @@ def composite(family):
     if family == "mistral3":
         text |= {"model_type": "mistral", "sliding_window": None}
         vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    elif family == "llama4":
+        text |= {"intermediate_size_mlp": 96, "num_local_experts": 2, "pad_token_id": 0}
+        vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "vision_output_dim": 32}
+        vision |= {"projector_input_dim": 32, "projector_output_dim": 32}
     else:
         text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
         vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 4}

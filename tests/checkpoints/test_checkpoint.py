@@ -149,7 +149,7 @@ INTS = torch.ones(4, 4, dtype=torch.int32)
         ({"w.weight_scale_inv": SCALES}, "scales no FP8 weight"),
         ({"w.weight": WEIGHT, "w.weight_scale": SCALES}, "scales no FP8 weight"),
         ({"w.weight": CODES, "w.weight_scale": SCALES}, "does not fit"),
-        ({"w.weight": CODES, "w.weight_scale_inv": SCALES.byte()}, "unknown scheme"),
+        ({"w.weight": CODES, "w.weight_scale_inv": SCALES.char()}, "unknown scheme"),
         ({"w_blocks": BLOCKS, "w_scales": EXPONENTS[:1]}, "unknown scheme"),
         ({"w.qweight": INTS, "w.scales": SCALES}, "unknown scheme"),
         ({"w.weight_packed": INTS, "w.weight_scale": SCALES}, "unknown scheme"),

@@ -1,5 +1,7 @@
-"""Which of transformers' classes a config stands for."""
+"""Which of transformers' classes a config stands for, and which tensors that class has no use for."""
 
+import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from transformers import (
     AutoModelForMultimodalLM,
 )
 
+from kvlab.checkpoints.names import DRAFT, ENCODER, RUNTIME
 from kvlab.errors import InputError
 
 _AUTO_CLASSES = {
@@ -19,6 +22,8 @@ _AUTO_CLASSES = {
     AutoModelForImageTextToText: MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForMultimodalLM: MODEL_FOR_MULTIMODAL_LM_MAPPING,
 }
+_DRAFT_DEPTHS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules", "mtp_num_hidden_layers")
+_LAYER = re.compile(r"(?:model\.|language_model\.)+layers\.(\d{1,9})\.")
 
 
 def auto_class(config: Any) -> Any:
@@ -33,3 +38,18 @@ def skeleton(config: Any, trust_remote_code: bool = False) -> Any:
     """The model without weights. Where it is only the language model of a composite config, so is its `config`."""
     with torch.device("meta"):
         return auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
+
+
+def loads(model: Any) -> Callable[[str], bool]:
+    """Tells by name whether `model` is meant to load a tensor. Checkpoints also hold encoders and draft layers."""
+    own, text = model.state_dict().keys(), model.config.get_text_config(decoder=True)
+    spare = [RUNTIME, *(part for part in (ENCODER, DRAFT) if not any(map(part.search, own)))]
+    # DeepSeek and GLM number their draft layers on from the model's last.
+    depth = text.num_hidden_layers
+    drafts = range(depth, depth + max(int(getattr(text, key, None) or 0) for key in _DRAFT_DEPTHS))
+
+    def wanted(name: str) -> bool:
+        layer = _LAYER.match(name)
+        return name in own or not (any(part.search(name) for part in spare) or (layer and int(layer[1]) in drafts))
+
+    return wanted

@@ -2,7 +2,6 @@
 
 import logging
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,17 +18,15 @@ from transformers import (
 )
 
 from kvlab.checkpoints import Checkpoint, open_checkpoint
-from kvlab.checkpoints.schemes import is_quantized_folder, stated_block
+from kvlab.checkpoints.checkpoint import open_part
+from kvlab.checkpoints.quantization_config import stated_block
+from kvlab.checkpoints.schemes import INTEGERS, Plain, is_quantized_folder
 from kvlab.checkpoints.stored import Stored
 from kvlab.errors import InputError, require
-from kvlab.models.loading.architecture import skeleton
+from kvlab.models.loading.architecture import loads, skeleton
 from kvlab.models.loading.from_gguf import ROPE_FACTORS, gguf_config, gguf_layout, gguf_name
 
 log = logging.getLogger(__name__)
-
-# Scales for what an engine quantizes as it runs. They are no weights of the model.
-_ACTIVATION_SCALES = (".input_scale", ".input_scale_ub", ".input_scale_inv", ".activation_scale", ".output_scale")
-_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,14 @@ class Weight:
         shape = self.stored.shape
         return (shape[0], shape[2], shape[1]) if self._transposed else shape
 
+    @property
+    def is_integer(self) -> bool:
+        """Whether it is a buffer such as a mask or a table of indices."""
+        return self.stored.scheme in INTEGERS.values()
+
     def read(self, dtype: torch.dtype) -> Tensor:
+        if isinstance(self.stored, Plain) and self.is_integer:
+            return self.stored.raw.whole().clone()
         values = self.checkpoint.read(self.stored_name, dtype=dtype)
         if _is_gguf(self.checkpoint.path):
             return gguf_layout(self.name, values, self.config)
@@ -98,28 +102,32 @@ def dequantized_tokenizer(source: Path, trust_remote_code: bool = False) -> PreT
     return tokenizer
 
 
-def _weights(checkpoint: Checkpoint, config: PreTrainedConfig) -> Iterator[Weight]:
-    for name, stored in checkpoint.tensors.items():
-        if name != ROPE_FACTORS and not name.endswith(_ACTIVATION_SCALES + _CACHE_SCALES):
-            yield Weight(gguf_name(name) if _is_gguf(checkpoint.path) else name, stored, checkpoint, name, config)
+def _weights(source: Path, config: PreTrainedConfig, model: PreTrainedModel) -> list[Weight]:
+    checkpoint = open_part(source, loads(model))
+    return [
+        Weight(gguf_name(name) if _is_gguf(source) else name, stored, checkpoint, name, config)
+        for name, stored in checkpoint.tensors.items()
+        if name != ROPE_FACTORS
+    ]
 
 
 def stored_weights(source: Path, trust_remote_code: bool = False) -> dict[str, Weight]:
-    """The weights of a model's folder or GGUF file, quantized or not, by name. None is read yet."""
-    checkpoint = open_checkpoint(source)
-    return {weight.name: weight for weight in _weights(checkpoint, dequantized_config(source, trust_remote_code))}
+    """The weights that a model loads from its folder or GGUF file, quantized or not, by name. None is read yet."""
+    config = dequantized_config(source, trust_remote_code)
+    return {weight.name: weight for weight in _weights(source, config, skeleton(config, trust_remote_code))}
 
 
 def load_dequantized(
     source: Path, dtype: torch.dtype, device_map: Any = None, trust_remote_code: bool = False, **placement: Any
 ) -> PreTrainedModel:
     """The model with plain weights of `dtype`, each of them from the file. They pass through host memory."""
-    checkpoint = open_checkpoint(source)
     config = dequantized_config(source, trust_remote_code)
-    if any(tensor.scheme.startswith("fp8") for tensor in checkpoint.tensors.values()):
+    empty = skeleton(config, trust_remote_code)
+    weights = _weights(source, config, empty)
+    if any(weight.stored.scheme.startswith("fp8") for weight in weights):
         log.warning("%s: only the weights' FP8 rounding is modelled; engines may round activations too.", source)
     state = {}
-    for weight in _weights(checkpoint, config):
+    for weight in weights:
         # transformers keeps some norms and router biases in float32 whatever the dtype.
         values = weight.read(dtype if len(weight.stored.shape) > 1 else torch.promote_types(dtype, torch.float32))
         require(
@@ -127,7 +135,6 @@ def load_dequantized(
             f"'{weight.stored_name}' in {source} is not finite as {dtype}. Use a wider dtype, or fetch the file again.",
         )
         state[weight.name] = values
-    empty = skeleton(config, trust_remote_code)
     model, report = type(empty).from_pretrained(
         None,
         config=empty.config,

@@ -1,5 +1,6 @@
 """Finding a model's files, and reading them: the config and tokenizer cheaply, the weights when asked."""
 
+import glob
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from transformers import AutoConfig
 
+from kvlab.checkpoints.shards import INDEX, weight_files, weight_map
 from kvlab.errors import InputError, JobError, require
 from kvlab.files.disk import (
     cache_root,
@@ -110,10 +112,12 @@ class ModelSource:
         if self.family:
             return hash_json([self.family.lower(), self.seed, hash_file(Path(tiny.__file__)), transformers.__version__])
         path = self.files()
-        files = [path] if path.is_file() else sorted(path.glob("*.safetensors"))
+        files = [path] if path.is_file() else sorted({*path.glob("*.safetensors"), *weight_files(path)})
         require(
             files, f"{self.label} has no safetensors weights, and kvlab never unpickles. Convert it to safetensors."
         )
+        for file in files:
+            require(file.is_file(), f"{self.label} lacks its shard {file.name}. Download the checkpoint again.")
         code = sorted(path.glob("*.py")) if self.trust_remote_code and path.is_dir() else []
         return hash_json([_remembered_hash(file) for file in [*files, *path.glob("config.json"), *code]])
 
@@ -175,11 +179,19 @@ class ModelSource:
 
 @cache
 def _download(name: str, revision: str | None, weights: bool) -> Path:
-    patterns = [*_SMALL_FILES, *(["model*.safetensors"] if weights else [])]
-    if weights:
-        _require_room(name, _download(name, revision, False))
+    if not weights:
+        return _fetch(name, revision, _SMALL_FILES, ["*/*"])
+    index = _download(name, revision, False) / INDEX
+    shards = sorted(set(weight_map(index).values()))
+    _require_room(name, index, shards)
+    if shards:
+        _fetch(name, revision, [glob.escape(shard) for shard in shards], [])
+    return _fetch(name, revision, [*_SMALL_FILES, "model*.safetensors"], ["*/*"])
+
+
+def _fetch(name: str, revision: str | None, patterns: list[str], but: list[str]) -> Path:
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=but))
     except Exception as error:
         if is_disk_full(error):
             raise JobError(f"The disk is full: could not download '{name}'. {_MAKE_ROOM}") from error
@@ -189,13 +201,12 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
         ) from error
 
 
-def _require_room(name: str, folder: Path) -> None:
+def _require_room(name: str, index: Path, shards: list[str]) -> None:
     """A model that comes in shards, as large ones do, states their total size in its index."""
-    index = folder / "model.safetensors.index.json"
-    if index.is_file():
-        total = read_json(index).get("metadata", {}).get("total_size", 0)
-        needed = total - sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
-        require_room(needed, index, f"Downloading '{name}'", _MAKE_ROOM)
+    match read_json(index) if index.is_file() else None:
+        case {"metadata": {"total_size": int(total) | float(total)}}:
+            held = sum(file.stat().st_size for shard in shards if (file := index.parent / shard).exists())
+            require_room(total - held, index, f"Downloading '{name}'", _MAKE_ROOM)
 
 
 def _remembered_hash(path: Path) -> str:

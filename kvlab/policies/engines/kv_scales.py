@@ -4,9 +4,13 @@ import re
 from dataclasses import dataclass
 
 from kvlab.errors import require
+from kvlab.files.disk import user_path
 
 # vLLM's spellings: `layers.3.self_attn.k_scale`, `...k_proj.k_scale`, `...k_cache.scale`, and the older `kv_scale`.
-_NAME = re.compile(r"\.(?P<layer>\d+)\.(?:[a-z_]+\.)+(?P<role>q|k|v|kv)(?:_scale|_cache\.scale|\.scale)$")
+_NAME = re.compile(
+    r"\.(?P<layer>\d{1,9})\.(?:[a-z_]+\.)+(?P<role>q|k|v|kv)(?:_scale|_cache\.scale|\.scale|(?P<zero>_zero_point))$"
+)
+_UNIT = "Export it again, or use policy.scales=unit."
 
 
 @dataclass(frozen=True)
@@ -20,15 +24,24 @@ class LayerScales:
 
 
 def read_kv_scales(source: str) -> tuple[LayerScales, ...]:
-    """The scales in a folder or file, by layer. Empty if it has none."""
-    from kvlab.checkpoints import open_checkpoint
+    """The scales of the language model in a folder or file, by layer. Empty if it has none."""
+    from kvlab.checkpoints.checkpoint import open_part
+    from kvlab.checkpoints.names import DRAFT, ENCODER
 
-    checkpoint = open_checkpoint(source)
+    def wanted(name: str) -> object:
+        return _NAME.search(name) and not (ENCODER.search(name) or DRAFT.search(name))
+
+    checkpoint = open_part(user_path(source), wanted)
     found: dict[int, dict[str, tuple[float, ...]]] = {}
     for name in checkpoint.names:
         if match := _NAME.search(name):
-            values, scales = tuple(checkpoint.read(name).flatten().tolist()), found.setdefault(int(match["layer"]), {})
-            require(all(0 < value < float("inf") for value in values), f"{source}: {name} must be positive: {values}.")
+            values = tuple(checkpoint.read(name).flatten().tolist())
+            if match["zero"]:
+                require(not any(values), f"{source}: {name} is not 0, and vLLM's cache has no zero point. {_UNIT}")
+                continue
+            sound = values and all(0 < value < float("inf") for value in values)
+            require(sound, f"{source}: {name} must be positive: {values}. {_UNIT}")
+            scales = found.setdefault(int(match["layer"]), {})
             for role in match["role"]:
                 require(role not in scales, f"{source} has two {role}_scale for the layer of {name}. Keep one.")
                 scales[role] = values
