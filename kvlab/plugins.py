@@ -11,10 +11,13 @@ from types import ModuleType
 from typing import Any
 
 from kvlab.errors import InputError
-from kvlab.files.disk import user_path
+from kvlab.files.disk import hash_file, user_path
+from kvlab.files.modules import forget_if_edited, hash_code, module_files
 
 references: dict[type, str] = {}
 """For each class that `user_class` has found, a reference that finds it from any folder."""
+
+_as_imported: dict[type, list[str]] = {}  # `class_hashes` of those and of their bases, which later edits leave alone
 
 
 @cache
@@ -31,20 +34,41 @@ def user_class(reference: str, base: type, where: str) -> Any:
     home, _, name = reference.rpartition(":")
     path = user_path(home if home.endswith(".py") else home.replace(".", "/") + ".py")
     try:
-        module = _import_file(path) if home.endswith(".py") or path.is_file() else importlib.import_module(home)
+        module = _import_file(path) if home.endswith(".py") or path.is_file() else _import_module(home)
     except Exception as error:
         raise InputError(f"'{where}': could not import '{home}': {type(error).__name__}: {error}") from error
     cls = getattr(module, name, None)
     if not (isinstance(cls, type) and issubclass(cls, base) and dataclasses.is_dataclass(cls)):
         raise InputError(f"'{where}': '{home}' has no '{name}' that is a frozen dataclass and a kvlab.{base.__name__}.")
     references[cls] = f"{path.resolve()}:{name}" if path.is_file() else reference
+    for each in cls.__mro__:
+        if each not in _as_imported and each.__module__.partition(".")[0] not in ("__main__", "kvlab"):
+            _as_imported[each] = [hash_file(file) for file in class_files(each)]
     return cls
 
 
-def _import_file(path: Path) -> Any:
+def class_files(cls: type) -> list[Path]:
+    """The file that defines `cls`, if there is one, and the user's own files that it imports."""
+    path = Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
+    files = module_files(cls.__module__) or (module_files(cls.__module__, path) if path.is_file() else {})
+    return [path for path in files.values() if path]
+
+
+def class_hashes(cls: type) -> list[str]:
+    """Hashes of the code that `cls` runs. Unless kvlab imported it, its files may not say, so memory is hashed too."""
+    return _as_imported.get(cls) or [*map(hash_file, class_files(cls)), hash_code(cls)]
+
+
+def _import_module(name: str) -> ModuleType:
+    forget_if_edited(module_files(name))
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
     # Named by content and compiled afresh, so that an edit takes effect in a process that is still running.
     source = path.read_bytes()
     name = "kvlab_user_" + hashlib.sha256(bytes(path.resolve()) + source).hexdigest()[:16]
+    forget_if_edited(module_files(name, path))
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path.resolve())

@@ -1,6 +1,5 @@
 """A batch's cache as one safetensors file. docs/formats.md describes it."""
 
-import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,10 +13,10 @@ from torch import Tensor
 from kvlab.cache.batch import BatchCache
 from kvlab.cache.store import Pages
 from kvlab.cache.tables import agrees
-from kvlab.codecs.specs import codec_spec, plain, user_sources
+from kvlab.codecs.specs import codec_spec, plain, user_classes
 from kvlab.errors import InputError, require
 from kvlab.files.disk import atomic
-from kvlab.files.tensors import open_safetensors
+from kvlab.files.tensors import checksum, read_safetensors
 from kvlab.policies.plan import Plan
 from kvlab.policies.policy import Policy
 from kvlab.policies.registry import build_policy, policy_spec, policy_types
@@ -36,15 +35,14 @@ class SavedCache:
 
     @classmethod
     def read(cls, path: Path) -> "SavedCache":
-        with open_safetensors(path) as file:
-            metadata, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in file.offset_keys()}
+        tensors, metadata = read_safetensors(path)
         require(_KEY in metadata, f"{path} is not a cache that PagedCache.save wrote.")
         version = metadata.get("format_version")
         require(
             version == str(FORMAT_VERSION),
             f"{path} has format version {version}, and this kvlab reads {FORMAT_VERSION}. Upgrade kvlab.",
         )
-        whole = metadata.get("sha256") == _checksum(metadata[_KEY], tensors)
+        whole = metadata.get("sha256") == checksum(metadata[_KEY], tensors)
         require(whole, f"{path} is damaged: its checksum does not match. Save or copy it again.")
         return cls(path, json.loads(metadata[_KEY]), tensors)
 
@@ -96,14 +94,14 @@ def save_cache(batch: BatchCache, path: Path, about: Mapping[str, Any], states: 
     tensors = {
         name: x.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, x in tensors.items()
     }
-    builtin = type(plan.policy) in policy_types().values() and not user_sources(plan.policy)
+    builtin = type(plan.policy) in policy_types().values() and not user_classes(plan.policy)
     policy = policy_spec(replace(plan.policy, tables=None)) if builtin else None
     facts = {"policy": policy, "plan": _describe(plan), "tables": owners, "fewest_slots": batch.fewest_slots}
     text = json.dumps({**about, **facts})
     require(not path.is_dir(), f"{path} is a folder. Name a file to save the cache in.")
     with atomic(path) as draft:
         save_file(
-            tensors, draft, {"format_version": str(FORMAT_VERSION), _KEY: text, "sha256": _checksum(text, tensors)}
+            tensors, draft, {"format_version": str(FORMAT_VERSION), _KEY: text, "sha256": checksum(text, tensors)}
         )
 
 
@@ -121,11 +119,3 @@ def _names_code(spec: Any, top: bool = True) -> bool:
     if isinstance(spec, dict):
         return any(_names_code(item, False) for key, item in spec.items() if not (top and key in ("name", "about")))
     return any(_names_code(item, False) for item in spec) if isinstance(spec, list) else ":" in str(spec)
-
-
-def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256(text.encode())
-    for name, x in sorted(tensors.items()):
-        digest.update(f"{name} {x.dtype} {list(x.shape)}".encode())
-        digest.update(x.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()

@@ -1,26 +1,31 @@
 """Calibrated tables: fitting them, and the files that hold them."""
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 import yaml
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from kvlab.cache.storing import to_pages
-from kvlab.codecs.base import Sample
-from kvlab.codecs.specs import codec_spec
-from kvlab.errors import InputError, require
+from kvlab.codecs.base import Sample, Site
+from kvlab.codecs.probes import fitted, random_pages
+from kvlab.codecs.specs import codec_spec, codec_text, user_classes, user_hashes
+from kvlab.errors import InputError, explained, require
 from kvlab.files.disk import atomic, hash_json
+from kvlab.files.tensors import checksum, read_safetensors
 from kvlab.numerics.casts import working_dtype
 from kvlab.policies.plan import HeadGroup, Plan, Stage
 from kvlab.policies.registry import policy_spec
 
 FORMAT_VERSION = "1"
+_CPU, _LONGEST_PROBE = torch.device("cpu"), 4096
 
 
 @dataclass(frozen=True)
@@ -63,8 +68,8 @@ def fit_tables(plan: Plan, samples: Sequence[Mapping[int, LayerSample]]) -> Plan
     tables = {}
     for group, stage in calibrated_stages(plan):
         sample, positions = group_sample(plan, group, [layers[group.layer.index] for layers in samples])
-        fitted = stage.codec.fit(sample, plan.site(group, stage, positions, sample.values.dtype))
-        tables[group.key(stage)] = {name: table.detach().cpu().contiguous().clone() for name, table in fitted.items()}
+        own = stage.codec.fit(sample, plan.site(group, stage, positions, sample.values.dtype))
+        tables[group.key(stage)] = {name: table.detach().cpu().contiguous().clone() for name, table in own.items()}
     return replace(plan, tables=tables)
 
 
@@ -81,7 +86,7 @@ def save_tables(plan: Plan, path: Path, model_hash: str, text_hash: str) -> None
         "shared": yaml.safe_dump({key: owner for key, owner in owners.items() if key != owner}),
     }
     with atomic(path) as draft:
-        save_file(tensors, draft, metadata)
+        save_file(tensors, draft, metadata | {"sha256": _checksum(metadata, tensors)})
 
 
 def load_tables(plan: Plan, path: Path, model_hash: str | None, scored_hash: str | None = None) -> Plan:
@@ -90,30 +95,83 @@ def load_tables(plan: Plan, path: Path, model_hash: str | None, scored_hash: str
     `scored_hash` is that of the text to be scored, on which they must not have been fitted.
     """
     refit = "Remove `tables` from the policy to fit new ones."
-    tables: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            for name in file.keys():  # noqa: SIM118
-                key, _, table = name.partition("/")
-                tables[key][table] = file.get_tensor(name)
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot read the policy's tables {path}: {error}. {refit}") from None
+    with explained("Cannot read the policy's tables: ", f" {refit}"):
+        tensors, metadata = read_safetensors(path)
     version = metadata.get("format_version")
     require(
         version == FORMAT_VERSION and {"model", "text", "codecs"} <= metadata.keys(),
         f"{path} is not a file of tables that this kvlab reads (version {version}). {refit}",
+    )
+    written = metadata.pop("sha256", None)
+    require(
+        written in (None, _checksum(metadata, tensors)),
+        f"{path} is damaged: its checksum does not match, so a table is changed or missing. Copy it again. {refit}",
     )
     require(model_hash in (None, metadata["model"]), f"The tables in {path} were fitted on another model. {refit}")
     require(
         scored_hash != metadata["text"],
         f"The tables in {path} were fitted on the text to be scored, which would flatter the policy. Score other text.",
     )
-    saved = yaml.safe_load(metadata["codecs"])
-    for key, wanted in _fitted_for(plan).items():
-        require(agrees(saved.get(key), wanted), f"The tables in {path} were fitted for other codecs or heads. {refit}")
-    owners = yaml.safe_load(metadata.get("shared", "{}"))
-    return replace(plan, tables={key: tables[owners.get(key, key)] for key in _fitted_for(plan)})
+    tables: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, table in tensors.items():
+        tables[name.partition("/")[0]][name.partition("/")[2]] = table
+    with explained(f"The tables in {path} ", f" {refit}"):
+        saved, owners = _mapping(metadata["codecs"]), _mapping(metadata.get("shared", "{}"))
+        for key, wanted in _fitted_for(plan).items():
+            require(agrees(saved.get(key), wanted), "were fitted for other codecs or heads.")
+        plan = replace(plan, tables={key: tables[str(owners.get(key, key))] for key in _fitted_for(plan)})
+        if written is None:
+            _check_shapes(plan)
+        if written is None or model_hash is None:
+            _try_tables(plan)
+    return plan
+
+
+def _checksum(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
+    return checksum(json.dumps(metadata, sort_keys=True), tensors)
+
+
+def _mapping(text: str) -> dict[Any, Any]:
+    with suppress(yaml.YAMLError, ValueError, RecursionError):
+        if isinstance(value := yaml.safe_load(text), dict):
+            return value
+    raise InputError("have damaged metadata.")
+
+
+def _check_shapes(plan: Plan) -> None:
+    """A built-in codec's tables must be like those that it fits to noise. A user's may vary with the data."""
+    expected: dict[Any, Mapping[str, Tensor]] = {}
+    for group, stage in calibrated_stages(plan):
+        if user_classes(stage.codec):
+            continue
+        site, like = probe_site(plan, group, stage), (stage.codec, group.kind, len(group.heads), group.channels)
+        if like not in expected:
+            expected[like] = fitted(stage.codec, replace(site, tables={})).tables
+        for name, wanted in expected[like].items():
+            place = f"'{group.key(stage)}/{name}'"
+            require(name in site.tables, f"lack {place}.")
+            held, right = (f"{x.dtype} {list(x.shape)}" for x in (site.tables[name], wanted))
+            require(held == right, f"hold {place} as {held}, not {right}.")
+            require(site.tables[name].isfinite().all(), f"hold NaN or inf in {place}.")
+
+
+def _try_tables(plan: Plan) -> None:
+    for group, stage in calibrated_stages(plan):
+        site = probe_site(plan, group, stage)
+        try:
+            stage.codec.round_trip(random_pages(site), site)
+        except (LookupError, RuntimeError, ValueError) as error:
+            raise InputError(
+                f"lack a tensor that {codec_text(stage.codec)} needs for kind {group.kind} of layer "
+                f"{group.layer.index}, or hold one of another shape ({type(error).__name__}: {error})."
+            ) from error
+
+
+def probe_site(plan: Plan, group: HeadGroup, stage: Stage, device: torch.device = _CPU) -> Site:
+    """The site of a first unit, on which to try a codec. A very long one is cut short."""
+    tokens = min(plan.schedule.unit, _LONGEST_PROBE)
+    positions = torch.arange(tokens, device=device)[None] + plan.schedule.sink
+    return plan.site(group, stage, positions, torch.float32)
 
 
 def save_policy(plan: Plan, path: Path, model_hash: str, text_hash: str) -> list[Path]:
@@ -129,7 +187,8 @@ def save_policy(plan: Plan, path: Path, model_hash: str, text_hash: str) -> list
 
 def fit_key(plan: Plan) -> str:
     """A hash of all that the tables depend on, beside the model and the text."""
-    return hash_json([_fitted_for(plan), plan.schedule, plan.policy.ages("K"), plan.policy.ages("V")])
+    ages = plan.policy.ages("K"), plan.policy.ages("V")
+    return hash_json([_fitted_for(plan), plan.schedule, ages, plan.layout, user_hashes(plan.policy)])
 
 
 def _fitted_for(plan: Plan) -> dict[str, dict[str, object]]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvlab.codecs.audit import audit
 from kvlab.codecs.base import Codec, Coded, Parts, Site, page_bytes
 from kvlab.codecs.probes import accepts, fitted, hard_pages, make_site, other_sites, random_pages, refusal, usual_sites
 
@@ -40,6 +41,8 @@ def check_codec(
             _check_case(codec, random_pages(site, seed), fitted(codec, site))
     _check_numbers(codec, sites[0], seed)
     _check_traits(codec, replace(sites[0], dtype=torch.float64), seed)
+    with _trying(codec, _describe("noise", sites[0])):
+        audit(codec, sites[0])
     for index, site in enumerate(other_sites(sites[0], cases, seed)):
         with _trying(codec, _describe("random values that its `check` accepts", site)):
             if accepts(codec, site):

@@ -7,6 +7,7 @@ from kvlab.errors import InputError, require, suggest
 from kvlab.plugins import named_classes, user_class
 
 _SHORTHAND_SCHEMES = {"m1": "lut", "m2": "sketch", "m3": "affine", "m4": "project", "t3": "turbo3"}
+_MOST_WRAPPERS = 16
 
 
 def resolve(spec: Any, base: type, where: str) -> tuple[type, dict[str, Any]]:
@@ -15,6 +16,10 @@ def resolve(spec: Any, base: type, where: str) -> tuple[type, dict[str, Any]]:
         spec = _expand_shorthand(spec, where) if "/" in spec and ":" not in spec else {"name": spec}
     if not isinstance(spec, Mapping) or not isinstance(spec.get("name"), str):
         raise InputError(f"'{where}' must be a codec's name or a mapping such as {{name: m0, bits: 4}}, not {spec!r}.")
+    inner: Any = spec
+    for _ in range(_MOST_WRAPPERS + 1):
+        inner = inner.get("inner") if isinstance(inner, Mapping) else None
+    require(inner is None, f"'{where}' has over {_MOST_WRAPPERS} wrappers around one codec. Use fewer.")
     name, builtin = spec["name"], named_classes("kvlab.codecs", base)
     cls = user_class(name, base, where) if ":" in name else builtin.get(name.lower())
     if cls is None:
@@ -25,7 +30,8 @@ def resolve(spec: Any, base: type, where: str) -> tuple[type, dict[str, Any]]:
 def _expand_shorthand(text: str, where: str) -> dict[str, Any]:
     fields = text.lower().split("/")
     form = f"'{where}': '{text}' is not MODE/SCHEME/BITS[/DTYPE], as in M0/affine/4 or M3/affine/4/int8."
-    require(len(fields) in (3, 4) and fields[2].isdecimal() and fields[0] in ("m0", *_SHORTHAND_SCHEMES), form)
+    require(len(fields) in (3, 4) and fields[0] in ("m0", *_SHORTHAND_SCHEMES), form)
+    require(fields[2].isdecimal() and len(fields[2]) < 10, form)
     name, scheme, bits, *dtype = fields
     require(not dtype or name == "m3", f"'{where}': only M3 takes a dtype, so drop it from '{text}'.")
     if name == "m0":

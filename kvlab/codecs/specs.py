@@ -1,13 +1,12 @@
 """Codecs as plain values and as text."""
 
 import dataclasses
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from kvlab.codecs.base import Codec
-from kvlab.plugins import named_classes, references
+from kvlab.plugins import class_files, class_hashes, named_classes, references
 
 build_codec = Codec.from_spec
 
@@ -57,16 +56,25 @@ def plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
-def user_sources(value: Any) -> list[Path]:
-    """The source files of the users' own codecs anywhere in `value`, a codec or anything that holds some."""
+def user_classes(value: Any) -> list[type]:
+    """The users' own codec classes and their bases anywhere in `value`, a codec or anything that holds some."""
     if isinstance(value, tuple | list):
-        return sorted({path for item in value for path in user_sources(item)})
-    if not dataclasses.is_dataclass(value):
-        return []
-    modules = [sys.modules.get(cls.__module__) for cls in type(value).__mro__ if issubclass(cls, Codec)]
-    files = [getattr(each, "__file__", None) for each in modules if each and not each.__name__.startswith("kvlab.")]
-    inner = user_sources([getattr(value, field.name) for field in dataclasses.fields(value)])
-    return sorted({*inner, *(Path(file) for file in files if file)})
+        return list(dict.fromkeys(cls for item in value for cls in user_classes(item)))
+    if isinstance(value, Mapping):
+        return user_classes(list(value.values()))
+    own = [cls for cls in type(value).__mro__ if issubclass(cls, Codec) and not cls.__module__.startswith("kvlab.")]
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(type(value)) else ()
+    return list(dict.fromkeys(own + user_classes([getattr(value, field.name, None) for field in fields if field.init])))
+
+
+def user_sources(value: Any) -> list[Path]:
+    """The files that define the `user_classes` of `value`, and the users' own files that those import."""
+    return sorted({path for cls in user_classes(value) for path in class_files(cls)})
+
+
+def user_hashes(value: Any) -> list[str]:
+    """Hashes of the code that the `user_classes` of `value` run."""
+    return sorted({digest for cls in user_classes(value) for digest in class_hashes(cls)})
 
 
 def _plain_fields(value: Any) -> dict[str, Any]:

@@ -1,14 +1,17 @@
 """Giving a plan its calibrated tables: the policy's own, cached ones, or newly fitted ones."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from kvlab.cache.tables import LayerSample, calibrated_stages, fit_key, fit_tables, load_tables, save_tables
-from kvlab.codecs.specs import user_sources
+from kvlab.cache.tables import LayerSample, calibrated_stages, fit_key, fit_tables, load_tables, probe_site, save_tables
+from kvlab.codecs.audit import audit
+from kvlab.codecs.specs import user_classes
 from kvlab.data.windows import Corpus
-from kvlab.files.disk import cache_root, hash_file
+from kvlab.errors import InputError
+from kvlab.files.disk import cache_root
 from kvlab.measure.context import Context, corpus_hash, source_hash
 from kvlab.measure.progress import progress
 from kvlab.measure.reference import watch
@@ -24,19 +27,30 @@ Samples = Sequence[dict[int, LayerSample]]
 def ready_plan(context: Context, policy: Policy | None = None) -> Plan:
     """The plan of `policy`, by default the job's, for the loaded model or the given trace, with its tables."""
     plan = make_plan(policy or context.policy, context.layout)
-    if not calibrated_stages(plan):
-        return plan
-    if plan.policy.tables is not None:
-        return context.with_saved_tables(plan)
+    if calibrated_stages(plan):
+        plan = _with_fitted_tables(context, plan) if plan.policy.tables is None else context.with_saved_tables(plan)
+    check_user_codecs(plan, context.device)
+    return plan
+
+
+def check_user_codecs(plan: Plan, device: torch.device) -> None:
+    """Refuse a codec of the user's that decodes from more than its parts. Built-in codecs are not run."""
+    distinct = {(id(stage.codec), group.kind, group.channels): (group, stage) for group, stage in plan.stages()}
+    for group, stage in distinct.values():
+        if user_classes(stage.codec):
+            audit(stage.codec, probe_site(plan, group, stage, device))
+
+
+def _with_fitted_tables(context: Context, plan: Plan) -> Plan:
     corpus, seed = context.calibration_corpus, context.settings.calibration.seed
-    sources = [source_hash(package) for package in ("codecs", "numerics", "policies", "cache")]
-    sources += [hash_file(path) for path in user_sources(plan.policy)]
-    path = cache_root() / "tables" / f"{context.run_key(fit_key(plan), corpus_hash(corpus), seed, sources)}.safetensors"
-    if not path.exists():
-        gradients = plan.has("needs_gradients")
-        key = context.run_key(corpus_hash(corpus), seed, gradients)  # the next job of a sweep may use the same
-        samples = context.shared.latest("samples", key, lambda: gather_samples(context.model, corpus, gradients, seed))
-        save_tables(fit_tables(plan, samples), path, context.model_hash, corpus.text_hash)
+    name = context.run_key(fit_key(plan), corpus_hash(corpus), seed, source_hash())
+    path = cache_root() / "tables" / f"{name}.safetensors"
+    with suppress(InputError):  # they are missing or damaged
+        return load_tables(plan, path, context.model_hash)
+    gradients = plan.has("needs_gradients")
+    key = context.run_key(corpus_hash(corpus), seed, gradients)  # the next job of a sweep may use the same
+    samples = context.shared.latest("samples", key, lambda: gather_samples(context.model, corpus, gradients, seed))
+    save_tables(fit_tables(plan, samples), path, context.model_hash, corpus.text_hash)
     return load_tables(plan, path, context.model_hash)
 
 

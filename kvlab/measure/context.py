@@ -27,6 +27,8 @@ from kvlab.traces.trace import Trace
 T = TypeVar("T")
 _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "gguf", "constriction")
 _CALIBRATION_WINDOW = 1024
+# No edit in these packages changes a trace, so work on a codec or a plot keeps the cached ones.
+_NOT_IN_A_TRACE = ("cache", "cli", "codecs", "config", "jobs", "pages", "policies", "results", "runners", "search")
 
 
 class Shared:
@@ -106,13 +108,17 @@ class Context:
 
     @property
     def given_trace(self) -> Trace | ForeignTrace:
-        path = self.settings.trace
-        assert path is not None
-        return self.shared.once(("trace", path), lambda: open_trace(path))
+        return self._verified_trace[0]
 
     @property
     def trace_hash(self) -> str:
-        return self.shared.once(("trace hash", self.settings.trace), self.given_trace.verify)
+        return self._verified_trace[1]
+
+    @property
+    def _verified_trace(self) -> tuple[Trace | ForeignTrace, str]:
+        path = self.settings.trace
+        assert path is not None
+        return self.shared.once(("trace", path), lambda: (trace := open_trace(path), trace.verify()))
 
     @cached_property
     def model(self) -> Model:
@@ -181,9 +187,11 @@ class Context:
         return {"text": corpus.text_hash, "tokens": corpus_hash(corpus), "model": self.model_hash}
 
     def run_key(self, *more: Any) -> str:
-        """A hash of all that decides the unquantized model's numbers, and of `more`."""
-        sources = [source_hash(package) for package in ("models", "attention", "numerics")]
-        backend = self.settings.backend
+        """A hash of all that decides the unquantized model's numbers, and of `more`.
+
+        For a figure that is worked out from those numbers, add `source_hash()`.
+        """
+        sources, backend = source_hash(without=_NOT_IN_A_TRACE), self.settings.backend
         return hash_json([self.model_hash, backend.dtype, backend.describe(), versions(), sources, *more])[:32]
 
 
@@ -197,8 +205,9 @@ def versions() -> dict[str, str]:
 
 
 @cache
-def source_hash(package: str = "") -> str:
-    """A hash of kvlab's source, or of one package's."""
+def source_hash(package: str = "", without: tuple[str, ...] = ()) -> str:
+    """A hash of kvlab's source, or of one package's, less the packages in `without`."""
     root = Path(kvlab.__file__).parent / package
     assert root.is_dir(), f"kvlab has no package {package}"
-    return hash_json({path.relative_to(root).as_posix(): hash_file(path) for path in root.rglob("*.py")})
+    names = (path.relative_to(root) for path in root.rglob("*.py"))
+    return hash_json({name.as_posix(): hash_file(root / name) for name in names if name.parts[0] not in without})

@@ -14,7 +14,7 @@ from kvlab.data.windows import Corpus
 from kvlab.errors import JobError
 from kvlab.files.disk import remembered
 from kvlab.layout import Layer
-from kvlab.measure.context import Context, corpus_hash, versions
+from kvlab.measure.context import Context, corpus_hash, source_hash, versions
 from kvlab.measure.drift import drift_table
 from kvlab.measure.progress import progress
 from kvlab.measure.settings import Settings
@@ -108,4 +108,5 @@ def bf16_kl(context: Context, trace: Trace) -> float | None:
         drift = drift_table([window], hidden, trace.hidden, lambda x: model.logits(x).to(torch.bfloat16), model.logits)
         return float(drift["kl"].mean())
 
-    return float(remembered("yardsticks", context.run_key(window.ids.tolist(), window.scored.tolist()), measure))
+    key = context.run_key(window.ids.tolist(), window.scored.tolist(), source_hash())
+    return float(remembered("yardsticks", key, measure))

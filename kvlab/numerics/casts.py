@@ -1,4 +1,4 @@
-"""Casts that never make an infinity."""
+"""Casts that never make an infinity, and the choice of float types."""
 
 import torch
 from torch import Tensor
@@ -15,3 +15,13 @@ def saturate(x: Tensor, dtype: torch.dtype = torch.float16) -> Tensor:
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which codecs and metrics compute on values of `dtype`: float32, or float64 for float64."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def has_float64(device: torch.device) -> bool:
+    """Apple's MPS has none, and other devices are not known to."""
+    return device.type in ("cpu", "cuda")
+
+
+def sum_dtype(x: Tensor) -> torch.dtype:
+    """The type in which to add up `x` without leaving its device: float64 where there is one."""
+    return torch.float64 if has_float64(x.device) else working_dtype(x.dtype)

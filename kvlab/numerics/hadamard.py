@@ -7,6 +7,8 @@ from torch import Tensor
 
 from kvlab.errors import require
 
+WIDEST_ROTATION = 16384  # channels; the matrix has the square of that
+
 
 def largest_power_of_two_dividing(n: int) -> int:
     return n & -n

@@ -11,15 +11,16 @@ import torch
 from pydantic import Field
 
 from kvlab.cache.tables import save_policy
-from kvlab.errors import InputError, require
+from kvlab.errors import InputError, accepted, require
 from kvlab.files.disk import hash_json
 from kvlab.jobs.job import Runner
+from kvlab.measure.calibration import check_user_codecs
 from kvlab.measure.context import Context, corpus_hash
 from kvlab.measure.evaluation import evaluate
 from kvlab.measure.outcome import Outcome
 from kvlab.options import Count, Positive
 from kvlab.policies.engines import llamacpp, vllm
-from kvlab.policies.plan import Plan
+from kvlab.policies.plan import Plan, make_plan
 from kvlab.policies.policy import Policy
 from kvlab.policies.registry import policy_spec
 from kvlab.search.budget import BitCounter, Target
@@ -77,6 +78,9 @@ class Search(Runner):
         return hashes | {"calibration_text": corpus_hash(context.calibration_corpus), "presets": presets}
 
     def run(self, context: Context) -> Sequence[Outcome]:
+        for policy in _for_checkpoint(context, self.presets):
+            if accepted(make_plan, policy, context.layout):
+                check_user_codecs(make_plan(policy, context.layout), context.device)
         selector, aim = self._selector(context), self._aim
         offers = (policy for offer in _ENGINES.values() for policy in offer(selector.pricer.layout))
         engines = selector.enter(_for_checkpoint(context, offers))

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from kvlab.errors import JobError, require
 from kvlab.files.disk import atomic, cache_root, remove, writing
+from kvlab.traces.checksums import is_intact
 from kvlab.traces.trace import CONTENTS, Content, Trace
 
 _KEY = re.compile(r"(\.partial-.*-)?[0-9a-f]+")
@@ -115,8 +116,8 @@ class TraceCache:
 
 
 def _is_whole(trace: Path) -> bool:
-    """Whether it still has the size it was captured with. Cleaners of scratch disks delete single files."""
-    return (trace / f"{_size(trace)}.bytes").is_file()
+    """Whether it has the size and the bytes it was captured with. Cleaners of scratch disks delete single files."""
+    return (trace / f"{_size(trace)}.bytes").is_file() and is_intact(trace)
 
 
 def _size(folder: Path) -> int:

@@ -22,6 +22,7 @@ from kvlab.files.disk import hash_file
 from kvlab.files.tensors import open_safetensors
 from kvlab.files.text import require_file
 from kvlab.layout import Layer, Layout
+from kvlab.numerics.casts import has_float64
 from kvlab.traces.trace import Trace, Visitor
 
 MAX_LAYERS = 1024
@@ -65,7 +66,7 @@ class ForeignTrace:
         for layer in self.layout.layers:
             tensors = [self.read(window, layer.index, name)[None] for name in ("kvq" if queries else "kv")]
             # The file's float type says how it was saved, not what a model computes in, so nothing is rounded to it.
-            wide = device.type != "mps" and any(x.dtype == torch.float64 for x in tensors)
+            wide = has_float64(device) and any(x.dtype == torch.float64 for x in tensors)
             k, v, *q = (x.to(torch.float64 if wide else torch.float32).to(device) for x in tensors)
             visit(layer, q[0] if q else None, k, v, Scoring(layer.k_channels**-0.5))
 

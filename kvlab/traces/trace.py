@@ -1,6 +1,7 @@
 """A captured trace: a folder with a file for each window and layer.
 
 trace.json                     the layout, each layer's scoring, and where the trace came from
+checksums.json                 the SHA-256 of each other file
 scoring.safetensors            N.sinks and N.up, for the layers that have them
 window_W/tokens.safetensors    ids, scored, hidden
 window_W/layer_N.safetensors   k and v unless the layer shares another's, and optionally q
@@ -24,6 +25,7 @@ from kvlab.files.disk import hash_file, hash_json
 from kvlab.files.text import read_json
 from kvlab.layout import Layer, Layout
 from kvlab.options import build
+from kvlab.traces.checksums import require_checksums, write_checksums
 
 FORMAT_VERSION = 1
 Content = Literal["hidden", "kv", "qkv"]
@@ -83,6 +85,7 @@ class TraceWriter:
         self._save("scoring.safetensors", self._tensors)
         manifest = Manifest(FORMAT_VERSION, self._content, self._windows, self._layout, self._numbers, source)
         (self._folder / "trace.json").write_text(json.dumps(asdict(manifest)), encoding="utf-8")
+        write_checksums(self._folder)
 
     def _save(self, name: str, tensors: Mapping[str, Tensor]) -> None:
         path = self._folder / name
@@ -122,7 +125,7 @@ class Trace:
                 visit(layer, q, k, v, self._scoring(layer, device, queries))
 
     def verify(self) -> str:
-        """Refuse a trace that is incomplete, misshapen or not finite. Returns a hash of its contents."""
+        """Refuse a trace that is incomplete, misshapen, not finite or changed. Returns a hash of its contents."""
         layers, own = self.layout.layers, {layer.index for layer in self.layout.cached}
         sound = self.windows > 0 and own and all(layer.reads in (None, *own) for layer in layers)
         sound = sound and all(str(layer.index) in self.manifest.scoring for layer in layers)
@@ -143,7 +146,9 @@ class Trace:
                     files.append(_layer_file(window, layer.index))
                     for name, x in zip(names, self._read(files[-1], names), strict=True):
                         _verify_tensor(x, layer, name, len(ids), self.folder / files[-1])
-        return hash_json([hash_file(self.folder / name) for name in files])
+        digests = {name: hash_file(self.folder / name) for name in files}
+        require_checksums(self.folder, digests)
+        return hash_json(list(digests.values()))
 
     def _scoring(self, layer: Layer, device: torch.device, queries: bool) -> Scoring:
         numbers = self.manifest.scoring[str(layer.index)]

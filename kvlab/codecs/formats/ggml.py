@@ -15,7 +15,7 @@ from kvlab.codecs.base import Parts, Site
 from kvlab.codecs.formats.packed import Packed
 from kvlab.codecs.formats.scaled import Scaled
 from kvlab.errors import require
-from kvlab.numerics.casts import saturate
+from kvlab.numerics.casts import has_float64, saturate
 from kvlab.numerics.floats import constant, round_half_away_
 from kvlab.numerics.packing import pack_bytes, unpack_bytes
 
@@ -60,7 +60,8 @@ class Blocks(Scaled):
     def unpack(self, payload: Tensor, site: Site) -> Tensor:
         nibbles = payload[..., -16:].contiguous()
         # Seen as one element, 16 bytes are moved at once.
-        halves = [half.view(torch.complex128) for half in (nibbles & 15, nibbles >> 4)]
+        element = torch.complex128 if has_float64(payload.device) else torch.int64
+        halves = [half.view(element) for half in (nibbles & 15, nibbles >> 4)]
         codes = torch.cat(halves, -1).view(torch.uint8)
         if self.bits == 5:
             codes |= unpack_bytes(payload[..., :4], 1, self.block) << 4

@@ -17,10 +17,11 @@ from kvlab.codecs.formats.grouped import (
     split_groups,
 )
 from kvlab.errors import require
-from kvlab.numerics.casts import saturate
+from kvlab.numerics.casts import saturate, sum_dtype
 from kvlab.numerics.lloyd import nearest_level
 
 _STRENGTH = 2.0
+_MOST_STEPS = 10_000
 _MIN_STD = 1e-6
 _TANH_LIMIT = 0.999
 
@@ -47,7 +48,7 @@ class Lookup(GroupPacked):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_segments(self.segments)
-        require(self.steps >= 0, f"steps must be 0 or more, not {self.steps}.")
+        require(0 <= self.steps <= _MOST_STEPS, f"steps must be 0 to {_MOST_STEPS}, not {self.steps}.")
         require(self.strength > 0, f"strength must be above 0, not {self.strength}.")
         used = self.preconditioner == "tanh" or self.strength == _STRENGTH
         require(used, "strength has no effect without a preconditioner. Set preconditioner=tanh too.")
@@ -103,7 +104,7 @@ def _lloyd(rows: Tensor, count: int, steps: int) -> Tensor:
 
     In a sorted row a cell is a run, so a step needs only the runs' ends and the running sums there.
     """
-    wide = rows.dtype if rows.device.type == "mps" else torch.float64  # differences of running sums cancel
+    wide = sum_dtype(rows)  # differences of running sums cancel
     ordered = rows.contiguous().sort(-1).values.to(wide)
     last = ordered.shape[-1] - 1
     ranks = torch.linspace(0, last, count, dtype=wide, device=rows.device)

@@ -42,10 +42,11 @@ class NonUniform(BitPacked):
         gradients = sample.gradients if self.fisher else torch.ones_like(values)
         if gradients is None:
             raise InputError("nuq was calibrated without gradients. Set fisher=false.")
-        weights = gradients.double() * metadata.get("radii", 1)  # an error in the unit range grows by the radius
-        heads = zip(values.unbind(1), weights.square().unbind(1), strict=True)
-        levels = [_k_means(x.double().flatten().cpu().numpy(), w.flatten().cpu().numpy(), self.bits) for x, w in heads]
-        tables = {"levels": torch.tensor(np.stack(levels), dtype=torch.float32, device=values.device)}
+        # An error in the unit range grows by the radius.
+        weights = gradients.cpu().double() * (metadata["radii"].cpu() if metadata else 1)
+        heads = zip(values.cpu().unbind(1), weights.square().unbind(1), strict=True)
+        levels = [_k_means(x.double().flatten().numpy(), w.flatten().numpy(), self.bits) for x, w in heads]
+        tables = {"levels": torch.tensor(np.stack(levels), dtype=torch.float32).to(values.device)}
         if self.scale == "none":
             tables["limits"] = torch.stack([values.amin((0, 2, 3)), values.amax((0, 2, 3))], -1).float()
         return tables

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from kvlab.codecs.base import Parts, Site
 from kvlab.codecs.formats.bit_packed import BitPacked
-from kvlab.numerics.casts import saturate
+from kvlab.errors import require
+from kvlab.numerics.casts import saturate, sum_dtype
 from kvlab.numerics.floats import constant
+from kvlab.numerics.hadamard import WIDEST_ROTATION
 from kvlab.numerics.lloyd import gaussian_levels, nearest_level
 
 
@@ -29,6 +31,13 @@ class TurboQuant(BitPacked):
 
     bits: int = 3
     qjl: bool = False
+
+    def check(self, site: Site) -> None:
+        super().check(site)
+        require(
+            site.channels <= WIDEST_ROTATION,
+            f"it rotates {WIDEST_ROTATION} channels at most, not {site.channels}. Join fewer heads or tokens.",
+        )
 
     def quantize(self, x: Tensor, site: Site) -> tuple[Tensor, Parts]:
         rotation, projection = _matrices(site.seed, site.channels, x.dtype, x.device)
@@ -57,7 +66,7 @@ class TurboQuant(BitPacked):
 
 def _rms(x: Tensor) -> Tensor:
     # In float64, so that no square overflows and the order of the sum does not reach the fp16 result.
-    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float64)
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=sum_dtype(x))
     return (norm * x.shape[-1] ** -0.5).to(x.dtype)
 
 

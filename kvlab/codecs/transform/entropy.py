@@ -41,7 +41,7 @@ class TransformEntropy(Whitened):
     def traits(self) -> Traits:
         return replace(super().traits, spans_tokens=True, fixed_rate=False)
 
-    def fit(self, sample: Sample, site: Site) -> dict[str, Tensor]:
+    def fit_tables(self, sample: Sample, site: Site) -> dict[str, Tensor]:
         fitted = self.fit_basis(sample, site)
         ticks = (fitted.spread.log2() * CLASSES_PER_OCTAVE * _TICKS).round().to(torch.int16)
         tables = {**fitted.tables, "ticks": ticks}

@@ -49,7 +49,7 @@ class Transform(Whitened):
             f"{self.bits:g} bits leave a block of {width} channels no room for codes. Raise bits or escape_every.",
         )
 
-    def fit(self, sample: Sample, site: Site) -> dict[str, Tensor]:
+    def fit_tables(self, sample: Sample, site: Site) -> dict[str, Tensor]:
         fitted = self.fit_basis(sample, site, favour_sensitive=True)
         returns = fitted.spread[..., None].double().square() * -fitted.spread.new_tensor(_ERRORS).diff()
         # The order in which coefficients get their bits, so that one set of tables serves every rate.

@@ -6,13 +6,14 @@ and `G = L L^T` the second moment of its gradients, the coefficients are `(x - m
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from kvlab.codecs.base import Codec, Sample, Site, Traits
 from kvlab.errors import require
+from kvlab.numerics.casts import has_float64
 from kvlab.numerics.rope import Rope
 
 TINY = 1e-24
@@ -48,7 +49,7 @@ class Whitened(Codec):
     def blocks(self, site: Site) -> tuple[int, int]:
         """How many blocks a token has, and their width."""
         heads = len(site.heads)
-        most = max(1, self.max_width // site.channels)
+        most = min(heads, max(1, self.max_width // site.channels))
         together = max(count for count in range(1, most + 1) if heads % count == 0)
         return heads // together, together * site.channels
 
@@ -62,6 +63,16 @@ class Whitened(Codec):
         mean, scale, inverse = (site.tables[name].to(site.dtype) for name in ("mean", "scale", "inverse"))
         x = (y.contiguous() @ inverse / scale + mean).transpose(0, 1).reshape(pages, tokens, heads, channels)
         return (site.rope or Rope()).apply(x.transpose(1, 2), site.positions)
+
+    def fit(self, sample: Sample, site: Site) -> dict[str, Tensor]:
+        """`fit_tables`, which needs float64, on the CPU if the device has none."""
+        device = site.device if has_float64(site.device) else torch.device("cpu")
+        moved = Sample(sample.values.to(device), None if sample.gradients is None else sample.gradients.to(device))
+        tables = self.fit_tables(moved, replace(site, positions=site.positions.to(device)))
+        return {name: table.to(site.device) for name, table in tables.items()}
+
+    def fit_tables(self, sample: Sample, site: Site) -> dict[str, Tensor]:
+        raise NotImplementedError
 
     def fit_basis(self, sample: Sample, site: Site, *, favour_sensitive: bool = False) -> Fitted:
         """With `favour_sensitive`, tokens count in the covariance by the size of their gradient."""

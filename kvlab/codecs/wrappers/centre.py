@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from kvlab.codecs.base import Parts, Site
 from kvlab.codecs.wrapper import Grouping, Wrapper, grouping_of
-from kvlab.numerics.casts import saturate
+from kvlab.numerics.casts import saturate, sum_dtype
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Centre(Wrapper):
 
     def inward(self, x: Tensor, site: Site) -> tuple[Tensor, Parts]:
         # In float32 the order of the sum, which varies with the device and the batch, would reach the fp16 mean.
-        mean = saturate(x.mean(-2, keepdim=True, dtype=torch.float64).to(x.dtype))
+        mean = saturate(x.mean(-2, keepdim=True, dtype=sum_dtype(x)).to(x.dtype))
         return x - mean, {"mean": mean}
 
     def outward(self, y: Tensor, own: Parts, site: Site) -> Tensor:

@@ -10,7 +10,7 @@ from kvlab.codecs.base import Parts, Site, Traits
 from kvlab.codecs.formats.grouped import join_groups, split_groups
 from kvlab.codecs.wrapper import Wrapper
 from kvlab.errors import require
-from kvlab.numerics.casts import saturate
+from kvlab.numerics.casts import saturate, sum_dtype
 from kvlab.numerics.packing import pack_bytes, unpack_bytes
 
 
@@ -32,7 +32,8 @@ class Outliers(Wrapper):
 
     @property
     def traits(self) -> Traits:
-        return replace(self.inner.traits, spans_tokens=self.inner.traits.spans_tokens or self.per == "page")
+        traits = self.inner.traits
+        return replace(traits, spans_tokens=traits.spans_tokens or self.per == "page")
 
     def inward(self, x: Tensor, site: Site) -> tuple[Tensor, Parts]:
         rows = self._rows(x)
@@ -67,7 +68,7 @@ class Outliers(Wrapper):
         width = x.shape[-1]
         size = grouping.size or width
         total, count = (
-            split_groups(part, size).sum(-1, keepdim=True, dtype=torch.float64)
+            split_groups(part, size).sum(-1, keepdim=True, dtype=sum_dtype(x))
             for part in (x.masked_fill(holes, 0), ~holes)
         )
         means = (total / count.clamp_min(1)).to(x.dtype).expand(*total.shape[:-1], size)

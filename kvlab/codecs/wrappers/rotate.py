@@ -11,7 +11,7 @@ from torch import Tensor
 from kvlab.codecs.base import Parts, Site
 from kvlab.codecs.wrapper import ChangeOfBasis
 from kvlab.errors import require
-from kvlab.numerics.hadamard import hadamard, largest_power_of_two_dividing
+from kvlab.numerics.hadamard import WIDEST_ROTATION, hadamard, largest_power_of_two_dividing
 from kvlab.numerics.rope import Rope
 
 
@@ -51,6 +51,7 @@ class Rotate(ChangeOfBasis):
         block = self.block or largest_power_of_two_dividing(width)
         require(block > 1, f"rotate cannot mix an odd number of channels ({width}). Leave the rotation out.")
         require(width % block == 0, f"rotate: block={block} does not divide {width} channels. Leave block unset.")
+        require(block <= WIDEST_ROTATION, f"rotate mixes {WIDEST_ROTATION} channels at most, not {block}. Lower block.")
         return block
 
 
