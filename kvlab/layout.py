@@ -10,6 +10,14 @@ KINDS: tuple[Kind, ...] = ("K", "V")
 
 
 @dataclass(frozen=True)
+class Reach:
+    """How far back a query sees: every token, the last `window` of them, or those of its own chunk of that size."""
+
+    window: int | None = None
+    chunked: bool = False
+
+
+@dataclass(frozen=True)
 class Layer:
     """One attention layer. For a `latent` (MLA) layer, kind K is the latent and kind V the RoPE key."""
 
@@ -21,6 +29,15 @@ class Layer:
     latent: bool = False
     reads: int | None = None  # the earlier layer whose cache this one shares
     rope: Rope | None = None  # None where it is not known, as for an imported trace
+    chunked: bool = False  # the window does not slide, but starts afresh at each multiple of its size
+
+    def __post_init__(self) -> None:
+        if not self.chunked:
+            del vars(self)["chunked"]  # saved caches list a layer's `vars`, and must match with or without this field
+
+    @property
+    def reach(self) -> Reach:
+        return Reach(self.window, self.chunked)
 
     def channels(self, kind: Kind) -> int:
         return self.k_channels if kind == "K" else self.v_channels

@@ -30,7 +30,7 @@ _Taken = tuple[list[View], int | Indices]
 
 def read_exact(layer: Layer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
     """The reader of a whole sequence with nothing stored."""
-    return attend([q], 0, [exact_view(k, v, layer.window)], scoring)
+    return attend([q], 0, [exact_view(k, v, layer.reach)], scoring)
 
 
 def store_layer(

@@ -10,7 +10,7 @@ from torch import Tensor
 from kvlab.attention.visibility import AgeRange
 from kvlab.cache.store import Indices, on_device
 from kvlab.cache.storing import DecodedGroup, TokenSpan
-from kvlab.layout import KINDS, Kind
+from kvlab.layout import KINDS, Kind, Reach
 from kvlab.numerics.casts import saturate
 from kvlab.policies.plan import HeadGroup, Plan, Stage
 from kvlab.policies.schedule import Schedule
@@ -26,23 +26,23 @@ class View:
     query_stages: tuple[tuple[HeadGroup, Stage], ...] = ()
 
 
-def exact_view(k: Tensor, v: Tensor, window: int | None) -> View:
+def exact_view(k: Tensor, v: Tensor, reach: Reach) -> View:
     """A whole sequence as the model made it."""
-    return View(AgeRange(Schedule(), window), TokenSpan(0, k), TokenSpan(0, v))
+    return View(AgeRange(Schedule(), reach), TokenSpan(0, k), TokenSpan(0, v))
 
 
 def assemble(schedule: Schedule, decoded: Sequence[DecodedGroup], first: int, last: int) -> list[View]:
     """The views that the queries of lengths `first .. last` read, each cut to the tokens that any of them needs."""
-    window, dtype = decoded[0].group.layer.window, decoded[0].spans[0].values.dtype
+    reach, dtype = decoded[0].group.layer.reach, decoded[0].spans[0].values.dtype
     stages = [stage for item in decoded for stage in item.group.stages]
     recents = sorted({stage.recent for stage in stages})
-    ranges = [AgeRange(schedule, window, recent, until) for recent, until in pairwise([None, *recents, None])]
+    ranges = [AgeRange(schedule, reach, recent, until) for recent, until in pairwise([None, *recents, None])]
     if recents[:1] == [0] and schedule.unit == 1:
         del ranges[0]  # even a query's own token is stored
-    ranges = [AgeRange(schedule, window, sinks=True), *reversed(ranges)]
+    ranges = [AgeRange(schedule, reach, sinks=True), *reversed(ranges)]
     alike = stages and all(item.spans[-1] is item.spans[0] for item in decoded)
     if alike and not any(stage.codec.traits.transforms_query for stage in stages):
-        ranges = [AgeRange(Schedule(), window)]  # one span holds each token as every query reads it
+        ranges = [AgeRange(Schedule(), reach)]  # one span holds each token as every query reads it
     views = []
     for ages in ranges:
         start, stop = ages.span(first)[0], ages.span(last)[1]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kvlab.layout import Reach
 from kvlab.policies.schedule import Length, Schedule, at_least, at_most, window_start
 
 
@@ -13,14 +14,14 @@ class AgeRange:
     """The tokens that are at least `recent` old but not yet `until` old. `recent=None` starts at the query itself."""
 
     schedule: Schedule
-    window: int | None
+    reach: Reach
     recent: int | None = None
     until: int | None = None
     sinks: bool = False  # the sink tokens instead, which never age
 
     def span(self, length: Length) -> tuple[Length, Length]:
         """The first token in the range and one past its last, for a query that sees `length` tokens."""
-        start, schedule = window_start(length, self.window), self.schedule
+        start, schedule = window_start(length, self.reach), self.schedule
         if self.sinks:
             return start, at_most(length, schedule.sink)
         oldest = length * 0 + schedule.sink if self.until is None else schedule.boundary(length, self.until)

@@ -21,10 +21,11 @@ EXACT_BYTES = 2
 def held_ranges(schedule: Schedule, group: HeadGroup, length: Length) -> list[tuple[Length, Length]]:
     """What a sequence holds, each as the first and one past the last: sinks, recent tokens, then each stage's units.
 
-    A page that is still filling outlives a sliding window.
+    A page that is still filling outlives a sliding window or a chunk.
     """
-    oldest, sinks = window_start(length, group.layer.window), at_most(length, schedule.sink)
-    ends = [schedule.units(length, stage.recent) for stage in group.stages] + [schedule.units(oldest)]
+    oldest, sinks = window_start(length, group.layer.reach), at_most(length, schedule.sink)
+    gone = schedule.units(oldest)  # a new chunk also drops units that are too young to be stored
+    ends = [gone + at_least(schedule.units(length, stage.recent) - gone, 0) for stage in group.stages] + [gone]
     recent = schedule.start(ends[0]) if group.stages else at_least(oldest, schedule.sink)
     exact = [(at_most(oldest, schedule.sink), sinks), (recent, at_least(length, schedule.sink))]
     return exact + [(first, stop) for stop, first in pairwise(ends)]
@@ -50,12 +51,23 @@ def held_bytes(
 
 
 def values_held(group: HeadGroup, length: Length) -> Length:
-    return (length - window_start(length, group.layer.window)) * len(group.heads) * group.channels
+    return (length - window_start(length, group.layer.reach)) * len(group.heads) * group.channels
 
 
 def exact_bytes_at(plan: Plan, length: int) -> int:
     """The size of an unquantized 16-bit cache of one sequence."""
     return EXACT_BYTES * sum(values_held(group, length) for group in plan.all_groups())
+
+
+def peak_length(group: HeadGroup, length: int) -> int:
+    """The length, up to this one, at which a group holds the most tokens: for a chunked layer, its last full chunk."""
+    size = group.layer.window
+    return length // size * size if group.layer.chunked and size and size < length else length
+
+
+def peak_exact_bytes(plan: Plan, length: int) -> int:
+    """The room that an unquantized 16-bit cache of one sequence needs to reach `length`."""
+    return EXACT_BYTES * sum(values_held(group, peak_length(group, length)) for group in plan.all_groups())
 
 
 @dataclass

@@ -136,7 +136,7 @@ class GroupCache:
             store.keep(*own)
 
     def _change(self, step: Step, count: int) -> _Change:
-        key = self.group.layer.window, *(stage.recent for stage in self.group.stages)
+        key = self.group.layer.reach, *(stage.recent for stage in self.group.stages)
         if key not in step.changes:
             before, sequences = step.before, np.arange(len(step.before))
             new = _Units(sequences, sequences, before[:, None] + np.arange(count))
@@ -196,7 +196,7 @@ class GroupCache:
 
     def _oldest(self, lengths: Indices) -> int:
         """The first token that any of these sequences holds."""
-        schedule, first = self._plan.schedule, window_start(int(lengths.min()), self.group.layer.window)
+        schedule, first = self._plan.schedule, window_start(int(lengths.min()), self.group.layer.reach)
         return min(first, schedule.start(schedule.units(first)))
 
 

@@ -34,7 +34,7 @@ def attention_drift(
     8 tokens that stay on top are means over queries. `qkv` are `[1, heads, tokens, channels]`.
     """
     q, k, v = qkv
-    everything = exact_view(k, v, layer.window).ages
+    everything = exact_view(k, v, layer.reach).ages
     keys, values = scoring.expand(q, k, v)
     expanded = [scoring.expand(q, view.keys.values, view.values.values) for view in views]
     block = max((_CPU_SCORES if q.device.type == "cpu" else _GPU_SCORES) // (q.shape[1] * k.shape[2]), 32)

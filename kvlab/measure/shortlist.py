@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kvlab.attention.scoring import Scoring
+from kvlab.layout import Reach
 from kvlab.pages.summaries import PageSummaries
 from kvlab.policies.schedule import Schedule, window_start
 
@@ -14,6 +15,7 @@ RANKINGS = ("truth", "sketch", "envelope", "recency")
 """By a page's real share of the attention, by its two summaries, and newest first, which needs no summary."""
 
 _SCORES_AT_ONCE = 2**24
+_WHOLE = Reach()
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ def shortlist(
     scoring: Scoring,
     schedule: Schedule,
     recent: int = 0,
-    window: int | None = None,
+    reach: Reach = _WHOLE,
 ) -> Shortlist:
     """Rank the stored pages for each query head at `positions`, and add up the attention on the first `sizes` of them.
 
@@ -48,7 +50,7 @@ def shortlist(
     held, stored, seen = [], [], []
     for chunk in positions.split(max(1, _SCORES_AT_ONCE // (len(q) * len(tokens)))):
         queries, lengths = q[:, chunk], chunk[:, None] + 1
-        start = window_start(lengths, window)
+        start = window_start(lengths, reach)
         scores = scoring.scores(queries[None], keys[None])
         weights = scoring.log_weights(scores.masked_fill((tokens >= lengths) | (tokens < start), -torch.inf))[0].exp()
         listable = (pages >= schedule.units(start)) & (pages < schedule.units(lengths, recent))  # [queries, pages]

@@ -53,11 +53,11 @@ def gradients_by_age(
             x + perturbation.to(x.device) for x, perturbation in zip((k, v), perturbations[index], strict=True)
         )
         views = [
-            View(AgeRange(schedule, layer.window, age, until), TokenSpan(0, own_k), TokenSpan(0, own_v))
+            View(AgeRange(schedule, layer.reach, age, until), TokenSpan(0, own_k), TokenSpan(0, own_v))
             for age, until, own_k, own_v in zip(ages, [*ages[1:], None], keys, values, strict=True)
         ]
         if ages[0] or schedule != _BY_TOKEN:
-            exact = AgeRange(schedule, layer.window, None, ages[0]), AgeRange(schedule, layer.window, sinks=True)
+            exact = AgeRange(schedule, layer.reach, None, ages[0]), AgeRange(schedule, layer.reach, sinks=True)
             views += [View(own, TokenSpan(0, k), TokenSpan(0, v)) for own in exact]
         return attend([q] * len(views), 0, views, scoring)
 
@@ -69,7 +69,7 @@ def gradients_by_age(
     blocks = [each for each in model.hf.modules() if checkpointing and isinstance(each, GradientCheckpointingLayer)]
     reruns = {each: partial(checkpoint, each.forward, use_reentrant=False, early_stop=False) for each in blocks}
     with torch.enable_grad(), _frozen(model), forwards(reruns), model.reading(reader) as arguments:
-        hidden = model.hf.base_model(input_ids=ids[None].to(model.device), **arguments).last_hidden_state[0]
+        hidden = model.body(input_ids=ids[None].to(model.device), **arguments).last_hidden_state[0]
         hidden = hidden if scored is None else hidden[scored.to(hidden.device)]
         pull = _likelihood_gradient(model, hidden.detach(), seed)
         leaves = [perturbation for pair in perturbations.values() for perturbation in pair]

@@ -4,15 +4,17 @@ What a layer caches arrives at the cache's `update`, and its queries at a regist
 `HookedCache` pairs the two. The model itself never sees an old token: `update` hands back only the new ones.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
+from transformers.masking_utils import causal_mask_function
 
 from kvlab.attention.readers import Reader, read_padded
 from kvlab.attention.scoring import Scoring
@@ -31,6 +33,10 @@ class _Mask:
     """Stands in for the tokens x tokens mask, which is never built."""
 
     window: int | None
+
+    def __getitem__(self, _: Any) -> "_Mask":
+        """Gemma 4 cuts the mask down to the last queries."""
+        return self
 
 
 @dataclass(frozen=True)
@@ -68,12 +74,39 @@ class Counter(DynamicLayer):
         self.count = 0
 
 
+class HybridCounter(LinearAttentionLayer, Counter):
+    """The count of a layer that has both attention and a recurrent state, and that state."""
+
+    is_compileable = False
+
+    def __init__(self, number_of_states: int) -> None:
+        Counter.__init__(self)
+        LinearAttentionLayer.__init__(self, number_of_states=number_of_states)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        LinearAttentionLayer.crop(self, tokens_to_remove)
+        Counter.crop(self, tokens_to_remove)
+
+    def get_seq_length(self) -> int:
+        return self.count
+
+    def reset(self) -> None:
+        LinearAttentionLayer.reset(self)
+        Counter.reset(self)
+
+
+def _without_tokens(layer: Any) -> Any:
+    if not isinstance(layer, DynamicLayer):
+        return layer
+    return HybridCounter(layer.number_of_states) if isinstance(layer, LinearAttentionLayer) else Counter()
+
+
 class HookedCache(DynamicCache):
     """Subclasses answer each layer's `Call`. The recurrent layers of a hybrid model keep their own kind of cache."""
 
     def __init__(self, config: Any) -> None:
         super().__init__(config=config)
-        self.layers: list[Any] = [Counter() if isinstance(layer, DynamicLayer) else layer for layer in self.layers]
+        self.layers: list[Any] = [_without_tokens(layer) for layer in self.layers]
         self.hooked = False
         self.answered: list[int] = []
         self._cached: dict[int, tuple[Tensor, Tensor]] = {}
@@ -106,7 +139,13 @@ class HookedCache(DynamicCache):
             module.kv_b_proj if latent else None,
         )
         self.answered.append(module.layer_idx)
-        return self.answer(Call(module.layer_idx, q, k, v, cached, mask.window, scoring))
+        # A layer that shares a cache may ask only for the last queries, where readers take one for each new token.
+        skipped = k.shape[2] - q.shape[2]
+        if skipped:
+            require(cached is None and skipped > 0, f"Layer {module.layer_idx} attends to more than its own tokens.")
+            q = nn.functional.pad(q, (0, 0, skipped, 0))
+        output = self.answer(Call(module.layer_idx, q, k, v, cached, mask.window, scoring))
+        return output[:, :, skipped:] if skipped else output
 
 
 class ReaderCache(HookedCache):
@@ -160,8 +199,36 @@ def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any
     ).contiguous(), None
 
 
-def _mask(*, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _Mask:
-    require(not use_vmap, "Its attention mask is not plainly causal.")
+def _mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    mask_function: Callable[..., Tensor],
+    q_offset: int = 0,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    device: Any = None,
+    config: Any = None,
+    **_: Any,
+) -> _Mask:
+    if mask_function is causal_mask_function or (q_length == 1 and not use_vmap):
+        return _Mask(local_size)
+    sequences = torch.arange(batch_size, device=device)[:, None]
+    queries = q_offset + torch.arange(q_length, device=device)[None]
+
+    def sees(distance: int) -> Tensor:
+        """Whether each query sees the token so far back, where there is one."""
+        own = queries[:, max(distance - q_offset, 0) : q_length + min(distance, 0)]
+        return mask_function(sequences, sequences * 0, own, own - distance)
+
+    require(
+        not sees(-1).any(),
+        "Its attention is not causal: some tokens see later ones, as in an encoder, or an image's in some models.",
+    )
+    if use_vmap:  # an overlay of the model's own. Given token types, Gemma makes its sliding window that way.
+        local_size = getattr(config, "sliding_window", None)
+        slides = local_size and sees(local_size - 1).all() and not sees(local_size).any()
+        require(slides, "Its attention mask is not plainly causal.")
     return _Mask(local_size)
 
 

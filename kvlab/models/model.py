@@ -16,6 +16,13 @@ from kvlab.models.probe import observe
 from kvlab.numerics.casts import saturate
 
 
+def _body(hf: Any) -> Any:
+    """The model without its output layer. Where `base_model` still has that layer, as in Llama 4, it lies deeper."""
+    head, parts = hf.get_output_embeddings(), (hf.base_model, *hf.get_decoder().modules())
+    headless = (part for part in parts if hasattr(part, "base_model") and head not in part.modules())
+    return next(headless, hf.base_model)
+
+
 class Model:
     """Wraps a transformers causal language model, `hf`, for sequences of about `length` tokens."""
 
@@ -23,6 +30,7 @@ class Model:
         self.hf = hf
         self.layout = observe(hf, length)
         self.configs = text_configs(hf)
+        self.body = _body(hf)
 
     @property
     def device(self) -> torch.device:
@@ -40,7 +48,7 @@ class Model:
     def hidden(self, ids: Tensor, reader: Reader) -> Tensor:
         """The final hidden states, `[batch, tokens, width]`, of `ids`, `[batch, tokens]`."""
         with self.reading(reader) as arguments:
-            return self.hf.base_model(input_ids=ids.to(self.device), **arguments).last_hidden_state
+            return self.body(input_ids=ids.to(self.device), **arguments).last_hidden_state
 
     def logits(self, hidden: Tensor, head: Any = None) -> Tensor:
         """`[..., vocabulary]`. Call it on a chunk of tokens at a time. `head` stands in for the output layer."""
@@ -48,6 +56,7 @@ class Model:
         with fast_linears(head):
             logits = head(hidden)
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        scale *= getattr(config, "lm_head_multiplier", 1)
         logits = logits if scale == 1 else logits * scale
         cap = getattr(config, "final_logit_softcapping", None)
         return torch.tanh(logits / cap) * cap if cap else logits
@@ -56,7 +65,7 @@ class Model:
         """Refuse a model whose logits are not what `logits` makes of its hidden states."""
         ids = torch.arange(4, device=self.device)[None]
         with torch.no_grad():
-            ours = self.logits(self.hf.base_model(input_ids=ids, use_cache=False).last_hidden_state).float()
+            ours = self.logits(self.body(input_ids=ids, use_cache=False).last_hidden_state).float()
             stock = self.hf(input_ids=ids, use_cache=False).logits.float().to(ours.device)
         require(
             ours.shape == stock.shape and (ours - stock).norm() <= 0.01 * stock.norm(),

@@ -176,7 +176,7 @@ class LiveCache(ReaderCache):
         for layer in self.layers:
             if isinstance(layer, Counter):
                 layer.count = self.batch.real.shape[1]
-            elif hasattr(layer, "cumulative_length_linear"):
+            if hasattr(layer, "cumulative_length_linear"):
                 layer.cumulative_length_linear.fill_(self.batch.real.shape[1])
 
     def _all_tokens(self, layer: Layer, own: Any, real: Tensor) -> list[Tensor]:
@@ -186,7 +186,7 @@ class LiveCache(ReaderCache):
         fits = fits and shapes == [[*x.shape[:2], x.shape[3]] for x in (own.keys, own.values)]
         require(fits, f"Layer {layer.index} of that cache has other sizes or another dtype than this model gives.")
         gone, schedule = real.shape[1] - own.keys.shape[2], self.plan.schedule
-        needed = window_start(real.sum(1) + 1, layer.window)
+        needed = window_start(real.sum(1) + 1, layer.reach)
         if any(stage.codec.traits.spans_tokens for group in self.plan.groups[layer.index] for stage in group.stages):
             needed = needed.minimum(schedule.start(schedule.units(needed)))
         require(

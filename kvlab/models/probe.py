@@ -10,7 +10,7 @@ from kvlab.attention.readers import read_exact
 from kvlab.errors import InputError, require
 from kvlab.layout import Layer, Layout
 from kvlab.models.backend import is_out_of_memory
-from kvlab.models.configs import CACHE_ARGUMENT, check_layer_types
+from kvlab.models.configs import CACHE_ARGUMENT, check_architecture, layer_types
 from kvlab.models.hooks import Call, HookedCache, hooked, text_configs
 from kvlab.models.private import attention_named, uses_attention_interface
 from kvlab.numerics.rope import Rope
@@ -19,6 +19,7 @@ from kvlab.numerics.rope import Rope
 class _Watcher(HookedCache):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
+        self._types = layer_types(config.get_text_config(decoder=True))
         self.calls: list[Call] = []
         self.seen: list[Layer] = []
 
@@ -35,7 +36,8 @@ class _Watcher(HookedCache):
             require(
                 _same(seen[0], call.k) and _same(seen[1], call.v), f"Layer {call.index} changes its keys after caching."
             )
-        layer = Layer(call.index, k.shape[1], k.shape[-1], v.shape[-1], call.window, latent, reads)
+        chunked = self._types[call.index] == "chunked_attention"
+        layer = Layer(call.index, k.shape[1], k.shape[-1], v.shape[-1], call.window, latent, reads, chunked=chunked)
         self.calls.append(call)
         self.seen.append(layer)
         return read_exact(layer, call.q, k, v, call.scoring)
@@ -60,7 +62,7 @@ def observe(model: Any, length: int) -> Layout:
 def _observe(model: Any, length: int) -> Layout:
     config, configs = model.config.get_text_config(decoder=True), text_configs(model)
     device = "cpu" if model.device.type == "meta" else model.device  # offloaded weights are on meta between passes
-    check_layer_types(config)
+    check_architecture(model.config)
     require(uses_attention_interface(model), "It does not use transformers' AttentionInterface.")
 
     def watch(ids: Tensor, **inputs: Tensor) -> tuple[_Watcher, Tensor]:

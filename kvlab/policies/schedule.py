@@ -9,6 +9,8 @@ from typing import Literal, TypeVar
 from numpy import ndarray
 from torch import Tensor
 
+from kvlab.layout import Reach
+
 Length = TypeVar("Length", int, Tensor, ndarray)
 
 
@@ -20,9 +22,13 @@ def at_most(value: Length, ceiling: int) -> Length:
     return min(value, ceiling) if isinstance(value, int) else value.clip(max=ceiling)
 
 
-def window_start(length: Length, window: int | None) -> Length:
-    """The first token that a layer with this sliding `window` still sees."""
-    return length * 0 if window is None else at_least(length - window, 0)
+def window_start(length: Length, reach: Reach) -> Length:
+    """The first token that a query still sees. It never falls as `length` grows."""
+    if reach.window is None:
+        return length * 0
+    if reach.chunked:
+        return at_least(length - 1, 0) // reach.window * reach.window
+    return at_least(length - reach.window, 0)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from kvlab.cache.accounting import exact_bytes_at, held_bytes
+from kvlab.cache.accounting import held_bytes, peak_exact_bytes, peak_length
 from kvlab.cache.sizing import unit_bytes_range
 from kvlab.cache.tables import load_tables
 from kvlab.codecs.specs import codec_text
@@ -45,14 +45,14 @@ class Explain(Runner):
         rows = []
         for group in plan.all_groups():
             # Layers are mostly alike, and sizing a calibrated codec takes a fit.
-            alike = len(group.heads), group.channels, group.kind, group.layer.window, repr(group.stages)
+            alike = len(group.heads), group.channels, group.kind, group.layer.reach, repr(group.stages)
             key = (*alike, group.layer.index if plan.tables else None)
             if key not in sizes:
                 sizes[key] = self._group_bytes(plan, group)
             rows.append((group.layer.index, group.kind, _ranges(group.heads), _stages_text(group), *sizes[key]))
         table = pd.DataFrame(rows, columns=["layer_id", "kind", "heads", "codecs", "least_bytes", "most_bytes"])
         least, most = (float(table[name].sum(skipna=False)) for name in ("least_bytes", "most_bytes"))
-        exact = exact_bytes_at(plan, self.context)
+        exact = peak_exact_bytes(plan, self.context)
         summary = {
             "model": context.settings.model.label,
             "bits_per_value": 16 * most / exact if least == most else None,
@@ -63,7 +63,7 @@ class Explain(Runner):
 
     def _group_bytes(self, plan: Plan, group: HeadGroup) -> tuple[float, float]:
         ranges = [unit_bytes_range(plan, group, stage) or (math.nan, math.nan) for stage in group.stages]
-        length = torch.tensor([self.context])
+        length = torch.tensor([peak_length(group, self.context)])
         least, most = (sum(held_bytes(plan.schedule, group, length, [r[end] for r in ranges])) for end in (0, 1))
         return least, most
 
@@ -93,7 +93,8 @@ def _ranges(numbers: Iterable[int]) -> str:
 
 def _stages_text(group: HeadGroup) -> str:
     stages = ", then ".join(f"{codec_text(stage.codec)} from age {stage.recent}" for stage in group.stages) or "exact"
-    return stages if group.layer.window is None else f"{stages} (sliding window of {group.layer.window})"
+    reach = "chunks" if group.layer.chunked else "sliding window"
+    return stages if group.layer.window is None else f"{stages} ({reach} of {group.layer.window})"
 
 
 def _layer_text(table: pd.DataFrame) -> str:

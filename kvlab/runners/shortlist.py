@@ -80,7 +80,7 @@ class Shortlist(Runner):
         def visit(layer: Layer, q: Tensor | None, k: Tensor, v: Tensor, scoring: Scoring) -> None:
             assert q is not None
             keys, at = scoring.expand(q, k, v)[0], positions.to(q.device)
-            result = shortlist(q[0], keys[0], at, self.top, scoring, self._schedule, self.recent, layer.window)
+            result = shortlist(q[0], keys[0], at, self.top, scoring, self._schedule, self.recent, layer.reach)
             by_head = zip(result.held.permute(2, 1, 0).tolist(), result.stored.tolist(), strict=True)
             for head, (held, stored) in enumerate(by_head):
                 place = {"window": window, "layer_id": layer.index, "head_id": head}

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from kvlab.attention.scoring import Scoring
+from kvlab.layout import Reach
 from kvlab.measure import shortlist as module
 from kvlab.measure.shortlist import RANKINGS, shortlist
 from kvlab.policies.schedule import Schedule
@@ -35,7 +36,7 @@ def test_the_mass_is_that_of_a_query_by_query_count(window, softcap, sinks, monk
     q, keys = 2 * random.standard_normal((4, 85, 16)), random.integers(-64, 64, (2, 85, 16)) / 32  # exact in fp16
     positions = [9, 14, 45, 46, 70, 84]
     scoring = Scoring(0.25, softcap, sinks and torch.tensor(sinks))
-    result = shortlist(*map(torch.tensor, (q, keys, positions)), SIZES, scoring, Schedule(2, 8), 5, window)
+    result = shortlist(*map(torch.tensor, (q, keys, positions)), SIZES, scoring, Schedule(2, 8), 5, Reach(window))
     for head in range(4):
         logit = sinks[head] if sinks else -np.inf
         expected = np.mean([by_hand(q[head, at], keys[head // 2], at, window, softcap, logit) for at in positions], 0)

@@ -1,0 +1,130 @@
+"""A sample of scripts/conformance.py, and what chunks, hybrid layers and shared caches need beyond it."""
+
+import random
+from functools import cache
+
+import pytest
+import torch
+
+import kvlab
+from kvlab.attention.readers import OnePassReader
+from kvlab.cache.accounting import Ledger
+from kvlab.codecs.specs import build_codec
+from kvlab.models.configs import CACHE_ARGUMENT
+from kvlab.models.model import Model
+from kvlab.policies.basic import RulePolicy
+from kvlab.policies.plan import make_plan
+from kvlab.policies.rules import Rule
+from scripts import conformance
+from tests.models.oracle import plain_loop, step, tokens
+
+CODECS = build_codec("M0/affine/8"), build_codec("M0/affine/3")
+NEW_KINDS = pytest.mark.parametrize("family", ["llama4_text", "falcon_h1", "gemma4_text"])
+
+
+def aged(sink=2, page_size=5, recent=(1, 4)):
+    return RulePolicy(rules=(Rule(CODECS[0], age=(0,)), Rule(CODECS[1])), sink=sink, page_size=page_size, recent=recent)
+
+
+@cache
+def built(family, dtype=torch.float64):
+    return conformance.build("causal", family, dtype)
+
+
+@pytest.mark.parametrize(
+    ("listed", "family"),
+    [
+        *(("causal", name) for name in ("llama4_text", "falcon_h1", "gemma4_text", "glm4_moe", "qwen3_5")),
+        *(("image-text", name) for name in ("llama4", "mistral3", "qwen2_5_vl", "gemma3")),
+    ],
+)
+def test_a_family_gives_the_stock_logits_text_and_bytes(listed, family):
+    assert conformance.check(listed, family) == (conformance.PASSES, "")
+
+
+@pytest.mark.parametrize(
+    ("family", "cause"),
+    [("whisper", "encoder-decoder"), ("bloom", "AttentionInterface")],
+)
+def test_a_refusal_names_the_cause(family, cause):
+    outcome, said = conformance.check("causal", family)
+    assert outcome == conformance.REFUSED and cause in said
+
+
+@pytest.mark.parametrize("seed", range(4))
+@torch.no_grad()
+def test_chunks_give_one_result_in_a_pass_in_the_live_cache_and_in_a_plain_loop(seed):
+    rng, hf, ids = random.Random(seed), built("llama4_text"), tokens(30)
+    sink, page_size, recent = rng.choice([0, 2]), rng.choice([1, 4, 5, 7]), (rng.randrange(3), rng.randrange(3, 11))
+    policy, model = aged(sink, page_size, recent), Model(hf)
+    plan = make_plan(policy, model.layout)
+    ledger = Ledger(plan)
+    passed = model.logits(model.hidden(ids, OnePassReader(plan, ledger=ledger)))
+    ledger.settle(torch.tensor([29]))
+    stages = dict.fromkeys("KV", tuple(zip(recent, CODECS, strict=True)))
+    torch.testing.assert_close(plain_loop(hf, ids, stages, sink, page_size), passed, atol=1e-4, rtol=0)
+    live, done = kvlab.PagedCache(hf, policy, keep_decoded=bool(seed % 2)), 0
+    while done < 30:
+        stop = min(done + rng.choice([1, 1, 3, 14]), 30)
+        torch.testing.assert_close(
+            step(hf, ids[:, done:stop], live, [stop - done]), passed[:, done:stop], atol=1e-5, rtol=0
+        )
+        assert live.nbytes_16bit == ledger.bytes_at(stop)
+        done = stop
+
+
+def test_a_new_chunk_frees_the_last_one():
+    hf, sizes = built("llama4_text"), []
+    live = kvlab.PagedCache(hf, "none")
+    for piece in tokens(conformance.WINDOW + 1).split(conformance.WINDOW, 1):
+        step(hf, piece, live, [piece.shape[1]])
+        sizes.append(live.nbytes)
+    chunked = sum(layer.chunked for layer in live.layout.layers)
+    assert (chunked, sizes[1] / sizes[0]) == (2, (2 * 1 + 2 * 13) / (4 * 12))
+
+
+@NEW_KINDS
+@torch.no_grad()
+def test_padded_beams_give_the_stock_text(family):
+    # In float64 the stock eager attention makes NaN of padding.
+    hf, ids, mask = built(family, torch.float32), tokens(15, batch=2), torch.ones(2, 15, dtype=torch.long)
+    mask[0, :5] = 0
+    options = {"attention_mask": mask, "max_new_tokens": 4, "num_beams": 2, "pad_token_id": 0}
+    ours = hf.generate(ids, **options, **{CACHE_ARGUMENT: kvlab.PagedCache(hf, "none")})
+    assert torch.equal(ours, hf.generate(ids, **options))
+
+
+@NEW_KINDS
+@torch.no_grad()
+def test_a_saved_cache_goes_on_as_one_pass_does(family, tmp_path):
+    hf, ids = built(family), tokens(27)
+    with kvlab.apply(hf, aged()):
+        passed = hf(ids).logits
+    live = kvlab.PagedCache(hf, aged())
+    last = hf(ids[:, :22], logits_to_keep=2, **{CACHE_ARGUMENT: live}).logits
+    live.save(tmp_path / "cache.safetensors")
+    rest = step(hf, ids[:, 22:], kvlab.PagedCache.load(tmp_path / "cache.safetensors", hf), [1] * 5)
+    torch.testing.assert_close(torch.cat([last, rest], 1), passed[:, 20:], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama4_text", "falcon_h1"])
+@torch.no_grad()
+def test_drafts_are_taken_back(family):
+    hf, ids = built(family), tokens(16)
+    live = kvlab.PagedCache(hf, aged(), keep_decoded=True)
+    step(hf, ids[:, :10], live, [10])
+    live.activate_past_recording()
+    step(hf, tokens(5, seed=1), live, [1] * 5)
+    live.crop(-5)
+    straight = step(hf, ids, kvlab.PagedCache(hf, aged()), [10, 6])[:, 10:]
+    torch.testing.assert_close(step(hf, ids[:, 10:], live, [6]), straight, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_a_processors_token_types_are_taken_for_text_and_refused_where_tokens_see_later_ones():
+    hf, ids = conformance.build("image-text", "gemma3"), tokens(20)
+    stock = hf(ids, token_type_ids=ids * 0).logits
+    with kvlab.apply(hf, "none"):
+        torch.testing.assert_close(hf(ids, token_type_ids=ids * 0).logits, stock, atol=1e-4, rtol=0)
+        with pytest.raises(kvlab.InputError, match="not causal"):
+            hf(ids, token_type_ids=(torch.arange(20) > 15).long()[None])
