@@ -43,6 +43,8 @@ def inspect(job: Job, shared: Shared) -> dict[str, Any]:
     """
     context = Context(job.settings, shared)
     hashes = dict(job.runner.prepare(context))
+    if "model" in hashes:
+        hashes["model_files"] = shared.once(("files", job.settings.model), job.settings.model.settings_hash)
     job.gate.check_measures(possible_measures(context))
     codecs = [hash_file(path) for path in user_sources((job.settings.policy, job.runner))]
     facts = {"hashes": hashes | {"source": source_hash(), "codecs": codecs}, "versions": versions()}

@@ -19,6 +19,7 @@ from kvlab.layout import Layout
 from kvlab.measure.settings import Settings
 from kvlab.models.configs import context_length, layout_from_config
 from kvlab.models.model import Model
+from kvlab.policies.engines.vllm import VllmPolicy
 from kvlab.policies.plan import Plan, make_plan
 from kvlab.policies.policy import Policy
 from kvlab.traces.foreign import ForeignTrace, open_trace
@@ -145,7 +146,11 @@ class Context:
 
     @cached_property
     def policy(self) -> Policy:
-        return self.settings.policy if self.settings.trace else self.settings.model.complete(self.settings.policy)
+        policy = self.settings.policy
+        if not self.settings.trace:
+            return self.settings.model.complete(policy)
+        source = self.given_trace.manifest.source if isinstance(self.given_trace, Trace) else {}
+        return policy.for_trace(source, str(self.settings.trace)) if isinstance(policy, VllmPolicy) else policy
 
     @property
     def fits_tables(self) -> bool:

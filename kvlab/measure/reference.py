@@ -43,7 +43,10 @@ def write_trace(context: Context, corpus: Corpus, folder: Path, content: Content
     writer = TraceWriter(folder, context.model.layout, content)
     for window in progress(corpus.windows, "capturing"):
         writer.end_window(window.ids, window.scored, watch(context.model, window.ids, writer.add_layer))
-    writer.finish({"model": context.settings.model.label, **trace_origin(context, corpus), "versions": versions()})
+    model = context.settings.model
+    writer.finish(
+        {"model": model.label, **trace_origin(context, corpus), **model.recorded_scales(), "versions": versions()}
+    )
 
 
 def trace_origin(context: Context, corpus: Corpus) -> dict[str, str]:

@@ -46,7 +46,7 @@ class Weights(Runner):
             corpus_hash(reference.corpus) == hashes["tokens"],
             f"{context.settings.model.label} and {self.reference} tokenize the text differently. {_SAME_MODEL}",
         )
-        return hashes | {"reference": reference.model_hash}
+        return hashes | {"reference": reference.model_hash, "reference_files": reference.settings.model.settings_hash()}
 
     def run(self, context: Context) -> Sequence[Outcome]:
         reference = self._reference(context)

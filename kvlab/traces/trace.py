@@ -50,7 +50,7 @@ class Manifest:
     windows: int
     layout: Layout
     scoring: Mapping[str, _Numbers]
-    source: Mapping[str, Any]  # descriptive only
+    source: Mapping[str, Any]  # the model and the text, and the checkpoint's `kv_scales`
 
 
 class TraceWriter:

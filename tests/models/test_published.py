@@ -118,6 +118,13 @@ def test_cache_scales_are_the_language_models_whatever_else_the_file_holds(tmp_p
     assert read_kv_scales(str(save_shards(tmp_path, tensors))) == (LayerScales(0, (0.5,), (0.5,)),)
 
 
+def test_the_scales_of_the_projections_outputs_stand_in_for_the_caches(tmp_path):
+    older = {f"model.layers.0.self_attn.{role}_proj.output_scale": torch.tensor(2.0) for role in "kv"}
+    assert read_kv_scales(str(save_shards(tmp_path, older))) == (LayerScales(0, (2.0,), (2.0,)),)
+    save_shards(tmp_path, older, {"model.layers.0.self_attn.k_scale": torch.tensor(3.0)})
+    assert read_kv_scales(str(tmp_path)) == (LayerScales(0, (3.0,), (3.0,)),)
+
+
 def test_tensors_of_modules_that_never_load_are_not_read(tmp_path):
     model = tiny("deepseek_v3", **EXPERTS | MLA, num_nextn_predict_layers=1)
     spare = {"model.layers.2.eh_proj.weight": ZERO.clone(), "mtp.fc.qweight": torch.ones(2).int()}

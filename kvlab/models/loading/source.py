@@ -3,7 +3,7 @@
 import glob
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,6 +16,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig
 
 from kvlab.checkpoints.shards import INDEX, weight_files, weight_map
+from kvlab.codecs.specs import plain
 from kvlab.errors import InputError, JobError, require
 from kvlab.files.disk import (
     cache_root,
@@ -35,9 +36,11 @@ from kvlab.models.loading import dequantized, tiny
 from kvlab.models.loading.architecture import auto_class
 from kvlab.models.loading.placement import Footprint, footprint, place_model
 from kvlab.models.private import hub_revision
+from kvlab.policies.engines.kv_scales import read_kv_scales
 from kvlab.policies.policy import Policy
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_TOKENIZER_FILES = ["tokenizer*", "*.spm", "*.codes", "*.vocab", "additional_chat_templates/*"]
 _MAKE_ROOM = "Free some space, or point HF_HOME elsewhere."
 
 
@@ -54,8 +57,8 @@ class ModelSource:
     def __post_init__(self) -> None:
         require(self.name or self.family, "give model.name a hub id, a folder or a GGUF file.")
         if self.family:
-            plain = not (self.name or self.revision or self.trust_remote_code)
-            require(plain, "a tiny model takes only family and seed. Use model=hf for a model of your own.")
+            bare = not (self.name or self.revision or self.trust_remote_code)
+            require(bare, "a tiny model takes only family and seed. Use model=hf for a model of your own.")
         else:
             require(self.seed == 0, "only a tiny model has a seed.")
 
@@ -108,7 +111,7 @@ class ModelSource:
         return tokenizer
 
     def content_hash(self) -> str:
-        """A hash of the weights and the config."""
+        """A hash of the weights and the config. Saved tables and traces hold it, so what it covers cannot change."""
         if self.family:
             return hash_json([self.family.lower(), self.seed, hash_file(Path(tiny.__file__)), transformers.__version__])
         path = self.files()
@@ -120,6 +123,20 @@ class ModelSource:
             require(file.is_file(), f"{self.label} lacks its shard {file.name}. Download the checkpoint again.")
         code = sorted(path.glob("*.py")) if self.trust_remote_code and path.is_dir() else []
         return hash_json([_remembered_hash(file) for file in [*files, *path.glob("config.json"), *code]])
+
+    def settings_hash(self) -> str:
+        """A hash of the folder's other files: the generation config, the tokenizer, the chat template and the index."""
+        if self.family or (path := self.files(weights=False)).is_file():
+            return ""
+        patterns = {*_SMALL_FILES, *_TOKENIZER_FILES} - {"*.py"}  # `content_hash` has the code, if it runs
+        files = {file for pattern in patterns for file in path.glob(pattern) if file.is_file()}
+        return hash_json({file.relative_to(path).as_posix(): _remembered_hash(file) for file in files})
+
+    def recorded_scales(self) -> dict[str, Any]:
+        """The cache's scales, for a trace's `source`. Nothing if they are unsound, which only `policy=vllm` minds."""
+        with suppress(InputError):
+            return {"kv_scales": plain(read_kv_scales(str(self.files())) if self.name else ())}
+        return {}
 
     def footprint(self, backend: Backend, tokens: int) -> Footprint:
         with self._reading("config"):

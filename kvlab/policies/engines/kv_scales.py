@@ -10,6 +10,8 @@ from kvlab.files.disk import user_path
 _NAME = re.compile(
     r"\.(?P<layer>\d{1,9})\.(?:[a-z_]+\.)+(?P<role>q|k|v|kv)(?:_scale|_cache\.scale|\.scale|(?P<zero>_zero_point))$"
 )
+# Older exports keep them as the scales of the projections' outputs, which vLLM takes too.
+_OUTPUT = re.compile(r"([qkv])_proj\.output_scale$")
 _UNIT = "Export it again, or use policy.scales=unit."
 
 
@@ -22,6 +24,13 @@ class LayerScales:
     v: tuple[float, ...]
     q: tuple[float, ...] = (1.0,)
 
+    def __post_init__(self) -> None:
+        require(self.k and self.v and self.q, f"Layer {self.layer} needs a value for each of its scales.")
+
+
+def _respelled(name: str) -> str:
+    return _OUTPUT.sub(r"\1_scale", name)
+
 
 def read_kv_scales(source: str) -> tuple[LayerScales, ...]:
     """The scales of the language model in a folder or file, by layer. Empty if it has none."""
@@ -29,12 +38,13 @@ def read_kv_scales(source: str) -> tuple[LayerScales, ...]:
     from kvlab.checkpoints.names import DRAFT, ENCODER
 
     def wanted(name: str) -> object:
-        return _NAME.search(name) and not (ENCODER.search(name) or DRAFT.search(name))
+        return _NAME.search(_respelled(name)) and not (ENCODER.search(name) or DRAFT.search(name))
 
     checkpoint = open_part(user_path(source), wanted)
     found: dict[int, dict[str, tuple[float, ...]]] = {}
+    newer = [name for name in checkpoint.names if not name.endswith(("output_scale", "zero_point"))]
     for name in checkpoint.names:
-        if match := _NAME.search(name):
+        if (match := _NAME.search(_respelled(name))) and not (newer and _OUTPUT.search(name)):
             values = tuple(checkpoint.read(name).flatten().tolist())
             if match["zero"]:
                 require(not any(values), f"{source}: {name} is not 0, and vLLM's cache has no zero point. {_UNIT}")

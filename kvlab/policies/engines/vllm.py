@@ -1,7 +1,8 @@
 """vLLM's quantized cache, under the names of its `--kv-cache-dtype`. It follows the source of vLLM 0.35."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from kvlab.codecs.base import Codec
 from kvlab.codecs.exact import Exact
@@ -10,8 +11,9 @@ from kvlab.codecs.formats.microscaling import Nvfp4
 from kvlab.codecs.formats.mla import LATENT, ROPE, MlaFp8
 from kvlab.codecs.formats.vllm import Int4, Int8, TurboQuantKeys, TurboQuantValues
 from kvlab.codecs.wrappers.engines import QuantizedQuery
-from kvlab.errors import accepted, require
+from kvlab.errors import accepted, explained, require
 from kvlab.layout import KINDS, Kind, Layer, Layout
+from kvlab.options import convert
 from kvlab.policies.engines.kv_scales import LayerScales, read_kv_scales
 from kvlab.policies.policy import Engine, Policy
 from kvlab.policies.rules import Indices, Rule, select
@@ -59,7 +61,8 @@ class VllmPolicy(Policy):
     skip_layers: Indices = ()  # indices, ranges and `sliding_window`
     skip_boundary: bool | None = None  # for TurboQuant; by default as in vLLM, unless that would skip every layer
     quantize_query: bool | None = None  # by default, wherever FlashAttention 3 or a Blackwell kernel would
-    scales: Literal["checkpoint", "unit", "calibrated_layer", "calibrated_head"] = "checkpoint"
+    # `for_trace` sets `unrecorded` where a trace does not tell what the checkpoint's are.
+    scales: Literal["checkpoint", "unit", "calibrated_layer", "calibrated_head", "unrecorded"] = "checkpoint"
     layer_scales: tuple[LayerScales, ...] = ()  # `for_checkpoint` fills it
 
     def __post_init__(self) -> None:
@@ -87,7 +90,19 @@ class VllmPolicy(Policy):
     def for_checkpoint(self, source: str) -> Policy:
         if not self.reads_checkpoint:
             return self
-        found = read_kv_scales(source) if source else ()  # a trace or a tiny model has no files
+        return self._with_scales(read_kv_scales(source) if source else (), source)  # a tiny model has no files
+
+    def for_trace(self, source: Mapping[str, Any], path: str) -> Policy:
+        """As `for_checkpoint`, from the `source` in the manifest of the trace at `path`."""
+        if not self.reads_checkpoint:
+            return self
+        if "kv_scales" not in source:
+            return replace(self, scales="unrecorded") if self.dtype in _FP8_QUERIES else self
+        with explained(f"{path} is damaged: ", " Capture it again with runner=capture."):
+            found = convert(source["kv_scales"], tuple[LayerScales, ...], "kv_scales")
+        return self._with_scales(found, path)
+
+    def _with_scales(self, found: tuple[LayerScales, ...], source: str) -> Policy:
         require(
             not (found and self.dtype == "fp8_e5m2"),
             f"vLLM refuses fp8_e5m2 for {source}, whose cache scales are for e4m3. Use policy.dtype=fp8.",
@@ -108,7 +123,8 @@ class VllmPolicy(Policy):
         )
 
     def engine(self, layout: Layout) -> Engine | None:
-        if not self.stores_at_once or self.scales != "checkpoint" or self._boundary(layout) != self._ends(layout):
+        own_scales = self.scales in ("checkpoint", "unrecorded")
+        if not self.stores_at_once or not own_scales or self._boundary(layout) != self._ends(layout):
             return None
         flags = f"--kv-cache-dtype {self.dtype}"
         if self.skip_layers:
@@ -135,6 +151,11 @@ class VllmPolicy(Policy):
             else:
                 but = f", and 1 in layers {sorted(bare)}, which have none" if bare else ""
                 remarks.append(f"The scales are the checkpoint's own{but}.")
+        if self.scales == "unrecorded":
+            remarks.append(
+                "This trace does not record its checkpoint's k_scale and v_scale, so they are 1 here. If it has its "
+                "own, these are not vLLM's figures: capture the trace again with runner=capture, or use model=."
+            )
         if self.scales.startswith("calibrated"):
             remarks.append(
                 "vLLM runs calibrated scales only from a checkpoint that holds them. The query's scale is 1."
