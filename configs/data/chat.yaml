@@ -5,3 +5,4 @@ field: messages
 window: 1024
 windows: 8
 score_from: null
+keep: start  # or end: the part of a conversation that is longer than the window

@@ -1,84 +1,103 @@
 """Conversations as windows: the model's chat template gives the tokens, and the assistant's are scored."""
 
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
-from jinja2 import TemplateError
 
-from kvlab.data.tokenizer import Tokenizer, require_unicode
+from kvlab.data.messages import ROLES, Message, convert_arguments, function_of, read_messages
+from kvlab.data.replies import Span, Transcript
+from kvlab.data.template import Template
+from kvlab.data.tokenizer import MARGIN, require_unicode
 from kvlab.data.windows import Window
-from kvlab.errors import InputError, require
+from kvlab.errors import InputError, explained, suggest
 
-Message = dict[str, Any]
-
-_STAND_IN = "\ue000"  # a private-use character: no template writes it
-_SHAPE = 'Each line must look like {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", ...}]}.'
+Keep = Literal["start", "end"]
 
 
-def read_messages(record: dict[str, Any], field: str, where: str) -> list[Message]:
-    """A record's messages, each with a lower-case role and its content as one text."""
-    listed = record.get(field)
-    if not isinstance(listed, list) or not listed:
-        raise InputError(f"{where} has no list of messages under '{field}'. {_SHAPE} data.field names another key.")
-    messages = []
-    for number, message in enumerate(listed, 1):
-        place = f"{where}, message {number}"
-        require(isinstance(message, dict) and isinstance(message.get("role"), str), f"{place} has no role. {_SHAPE}")
-        content = message.get("content")
-        if content is None and message.get("tool_calls"):
-            content = ""
-        if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-            content = "".join(part["text"] for part in content)
-        require(isinstance(content, str), f"{place} has content that is missing or is not text. {_SHAPE}")
-        content = content.replace("\r\n", "\n")
-        messages.append({**message, "role": message["role"].strip().lower(), "content": content})
-    return messages
+@dataclass
+class ChatReader:
+    """Makes a window of each conversation: its first or last `length` tokens."""
 
+    template: Template
+    key: str
+    length: int
+    score_from: int
+    keep: Keep
+    notes: dict[str, list[str]] = field(default_factory=dict)  # what the user should know, and of which lines
 
-def _common_length(first: str, second: str) -> int:
-    shorter = min(len(first), len(second))
-    return next((place for place in range(shorter) if first[place] != second[place]), shorter)
-
-
-def conversation_window(
-    record: dict[str, Any], field: str, where: str, tokenizer: Tokenizer, length: int, score_from: int
-) -> Window:
-    """The first `length` tokens of a conversation. Each reply is scored, and the special token that ends it."""
-    messages = read_messages(record, field, where)
-
-    def render(messages: list[Message]) -> str:
+    def window(self, record: dict[str, Any], where: str) -> Window:
+        messages = self._near_window(read_messages(record, self.key, where))
+        notes = [
+            f"The role '{role}' is unknown, so its messages are not scored. {suggest(role, ROLES)}"
+            for role in dict.fromkeys(message["role"] for message in messages)
+            if role not in ROLES
+        ]
         try:
-            return tokenizer.apply_chat_template(messages, tools=record.get("tools"), tokenize=False)
-        except (TemplateError, TypeError, ValueError) as error:
-            raise InputError(f"{where}: the model's chat template refuses it ({error}). Mend or remove it.") from None
+            with explained(f"{where}: "):
+                for call in (call for message in messages for call in message.get("tool_calls", ())):
+                    if not convert_arguments(function_of(call), self.template.takes_text_arguments):
+                        notes.append("A tool call's arguments are no JSON object, so the template got them as text.")
+                messages, tools = self.template.encoder.escape([messages, record.get("tools") or None])
+                transcript = Transcript(self.template, messages, tools)
+                notes += [f"The model's chat template drops {what}." for what in transcript.dropped()]
+        except RecursionError:
+            raise InputError(f"{where}: the JSON is nested too deeply. Mend or remove it.") from None
+        require_unicode(transcript.text, where)
+        with explained(f"{where}: "):
+            window = self._cut(transcript, messages, notes)
+        for note in dict.fromkeys(notes):
+            self.notes.setdefault(note, []).append(where)
+        return window
 
-    text = require_unicode(render(messages), where)
-    encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    require("offset_mapping" in encoding, "data=chat needs a tokenizer that gives offsets: one with a tokenizer.json.")
-    ids, offsets = encoding["input_ids"][:length], encoding["offset_mapping"][:length]
-    starts, ends = torch.tensor(offsets, dtype=torch.int64).reshape(-1, 2).T
-    special = tokenizer.added_tokens_decoder
-    replies = torch.zeros(len(ids), dtype=torch.bool)
-    for index, message in enumerate(messages):
-        if message["role"] != "assistant" or not ids:
-            continue
-        # A reply is what changes when it is swapped for a stand-in. Rendering ever longer beginnings instead would
-        # fail on templates that write a turn differently once another follows it, as Qwen3's does.
-        before, after = messages[:index], messages[index + 1 :]
-        try:
-            swapped = render([*before, {"role": "assistant", "content": _STAND_IN}, *after])
-        except InputError:  # some templates refuse a tool's result without the call before it
-            swapped = render([*before, {**message, "content": _STAND_IN}, *after])
-        if swapped == text:
-            continue
-        start = _common_length(text, swapped)
-        if start >= offsets[-1][1]:
-            break
-        end = len(text) - _common_length(text[start:][::-1], swapped[start:][::-1])
-        for token, (first, last) in zip(ids, offsets, strict=True):
-            if first >= end and (token in special or text[first:last].strip()):
-                end = last if token in special else end
+    def _near_window(self, messages: list[Message]) -> list[Message]:
+        """Without the turns that lie past the window even at one token a message."""
+        users = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        if self.keep == "start":
+            return messages[: next((index + 1 for index in users if index > self.length), None)]
+        last = max((index for index, message in enumerate(messages) if message["role"] == "assistant"), default=0)
+        return messages[max((index for index in users if index < last - self.length), default=0) :]
+
+    def _cut(self, transcript: Transcript, messages: list[Message], notes: list[str]) -> Window:
+        text, from_end = transcript.text, self.keep == "end"
+        order = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        ids, offsets, whole = self._tokens(text)
+        if from_end and not whole:
+            last = next(_spans(transcript, reversed(order), notes), [(0, 0)])
+            ids, offsets, whole = self._tokens(text[: last[-1][1]])
+            bos = self.template.tokenizer.bos_token
+            if not whole and bos and text.startswith(bos):
+                ids[0] = self.template.tokenizer.bos_token_id
+        starts, ends = torch.tensor(offsets, dtype=torch.int64).reshape(-1, 2).T
+        replies = torch.zeros(len(ids), dtype=torch.bool)
+        for spans in _spans(transcript, reversed(order) if from_end else order, notes) if ids else ():
+            if spans[-1][1] <= offsets[0][0] or spans[0][0] >= offsets[-1][1]:
                 break
-        replies |= (ends > start) & (starts < end)
-    queries = replies[1:].nonzero()[:, 0]
-    return Window(torch.tensor(ids, dtype=torch.int64), queries[queries >= score_from])
+            for start, end in spans:
+                replies |= (ends > start) & (starts < end)
+        queries = replies[1:].nonzero()[:, 0]
+        return Window(torch.tensor(ids, dtype=torch.int64), queries[queries >= self.score_from])
+
+    def _tokens(self, text: str) -> tuple[list[Any], list[Span], bool]:
+        """The kept ids, their places in `text`, and whether they are all. Little more than those is tokenized."""
+        size = 8 * (self.length + MARGIN)
+        while True:
+            first = max(0, len(text) - size) if self.keep == "end" else 0
+            ids, offsets = self.template.encoder.with_offsets(text[first : first + size])
+            if size >= len(text) or len(ids) >= self.length + MARGIN:
+                kept = slice(-self.length, None) if self.keep == "end" else slice(self.length)
+                return ids[kept], [(first + a, first + b) for a, b in offsets[kept]], len(ids) <= self.length
+            size *= 2
+
+
+def _spans(transcript: Transcript, order: Iterable[int], notes: list[str]) -> Iterator[list[Span]]:
+    """The spans of each reply that has any."""
+    for index in order:
+        try:
+            spans = [(start, end) for start, end in transcript.reply(index) if start < end]
+        except InputError:  # as for a greeting before the user's first message
+            notes.append("A reply is not scored, as the chat template refuses the conversation up to it.")
+            continue
+        if spans:
+            yield spans

@@ -75,16 +75,19 @@ def _joined(records: Iterable[tuple[str, Mapping[str, object]]], field: str | No
 
 def _parquet_records(path: Path, field: str | None, start: int) -> Iterator[tuple[str, Mapping[str, object]]]:
     """The rows of the chosen column from `start` on, which counts from the end if it is negative."""
+    miscounted = f"{path} is not a whole parquet file (its rows do not add up). Write or fetch it again."
     try:
-        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True) as file:
             field = _choose_field(field, file.schema_arrow.names, str(path))
             first = start if start >= 0 else file.metadata.num_rows + start
             sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+            require(sum(sizes) == file.metadata.num_rows, miscounted)
             for group, (row, end) in enumerate(pairwise(accumulate(sizes, initial=0))):
                 for batch in file.iter_batches(64, [group], [field], use_threads=False) if end > first else ():
                     skipped = min(max(first - row, 0), len(batch))
                     for number, record in enumerate(batch.slice(skipped).to_pylist(), row + skipped + 1):
                         yield f"{path}, row {number}", record
                     row += len(batch)
+                require(row == end or end <= first, miscounted)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not a whole parquet file ({error}). Write or fetch it again.") from None

@@ -1,19 +1,21 @@
 """The `data` settings, and the scored and calibration windows that they give."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
-from kvlab.data.chat import conversation_window, read_messages
+from kvlab.data.chat import ChatReader, Keep
+from kvlab.data.messages import read_messages
 from kvlab.data.overlap import ScoredText
 from kvlab.data.public import builtin_text, wikitext2
 from kvlab.data.readers import JSONL_SUFFIXES, Text
-from kvlab.data.tokenizer import MARGIN, Tokenizer, added_bos, decode, encode, first_tokens
+from kvlab.data.template import Template
+from kvlab.data.tokenizer import MARGIN, Tokenizer, added_bos, decode, first_tokens
 from kvlab.data.windows import Corpus, Window, hash_text, text_window
 from kvlab.errors import InputError, require
 from kvlab.files.text import json_lines
@@ -22,6 +24,8 @@ log = logging.getLogger(__name__)
 
 # Looking back from the end of the data for unscored text stops after this many times the amount asked for.
 _SEARCH = 16
+MAX_TOKENS = 1 << 24  # in all windows together
+_DECODED = 1 << 20  # tokens that are decoded at once
 _OWN_TEXT = "Give calibration.path a text of its own"
 
 
@@ -35,6 +39,7 @@ class Data:
     score_from: int | None = None  # the first scored query; by default the middle, and for chat the start
     path: Path | None = None
     field: str | None = None
+    keep: Keep = "start"  # which part of a conversation that is longer than the window
 
     def __post_init__(self) -> None:
         require(self.window >= 3, f"window must be at least 3 tokens, not {self.window}.")
@@ -47,6 +52,7 @@ class Data:
             self.name in ("file", "chat") or (self.path is None and self.field is None),
             f"path and field have no effect with data={self.name}. Use data=file to read your own text.",
         )
+        require(self.name == "chat" or self.keep == "start", f"keep has no effect with data={self.name}. Remove it.")
 
     def check(self) -> None:
         """Refuse, without a tokenizer or the network, a file that is missing, empty or starts out unreadable."""
@@ -83,7 +89,7 @@ def load_corpus(data: Data, tokenizer: Tokenizer) -> Corpus:
     """The windows to score."""
     data.check()
     if data.name == "chat":
-        return _chat_corpus(_conversations(json_lines(data.file), data, tokenizer), data, tokenizer, "data")
+        return _first_conversations(data, tokenizer, "data")
     return _first_windows(data.text(), data, tokenizer, data.source, "data")
 
 
@@ -103,8 +109,7 @@ def load_calibration(
 
     source = str(path or "WikiText-2's validation split")
     if path is not None and _holds_conversations(path, data):
-        found = _conversations(json_lines(path), data, tokenizer)
-        corpus = _chat_corpus(found, replace(data, path=path), tokenizer, "calibration")
+        corpus = _first_conversations(replace(data, path=path), tokenizer, "calibration")
     else:
         text = Text(path or wikitext2("validation"), data.field if data.name == "file" else None)
         corpus = _first_windows(text, data, tokenizer, source, "calibration")
@@ -117,9 +122,17 @@ def load_calibration(
     return corpus
 
 
+def _check_size(tokens: int, source: str, group: str) -> None:
+    require(
+        tokens <= MAX_TOKENS,
+        f"The windows of {source} would hold over {MAX_TOKENS:,} tokens, the limit for a job. Lower {group}.windows.",
+    )
+
+
 def _first_windows(text: Text, data: Data, tokenizer: Tokenizer, source: str, group: str) -> Corpus:
     window, windows = data.window, data.windows
-    ids = first_tokens(tokenizer, text.pieces(), window * windows)
+    ids = first_tokens(tokenizer, text.pieces(), min(window * windows, MAX_TOKENS + 1))
+    _check_size(len(ids), source, group)
     require(
         len(ids) >= window,
         f"{source} has {len(ids)} tokens, too short for one window of {window}. Lower {group}.window or add text.",
@@ -133,10 +146,11 @@ def _first_windows(text: Text, data: Data, tokenizer: Tokenizer, source: str, gr
 def _last_windows(data: Data, tokenizer: Tokenizer, seen: ScoredText) -> Corpus:
     """Windows cut backwards from the end of the text, passing over those that are scored or repeat what is."""
     window, windows = data.window, data.windows
-    text, size = data.text(), 4 * (window * windows + seen.run + MARGIN)
+    text, size = data.text(), 4 * (min(window * windows, MAX_TOKENS) + seen.run + MARGIN)
     while True:
         ending, whole = text.ending(size)
-        ids = encode(tokenizer, ending)
+        ids = first_tokens(tokenizer, [ending], MAX_TOKENS + 1)
+        _check_size(len(ids), data.source, "calibration")
         first = 0 if whole else MARGIN + seen.run
         # The run before a window is checked too, or its first few tokens could be the last scored ones.
         unseen = (
@@ -159,8 +173,9 @@ def _report_unscored(found: int, data: Data, what: str) -> None:
 
 def _text_corpus(cuts: list[list[int]], tokenizer: Tokenizer, score_from: int | None) -> Corpus:
     bos = added_bos(tokenizer)
-    text = decode(tokenizer, [token for ids in cuts for token in ids])
-    return Corpus(tuple(text_window(ids, bos, score_from) for ids in cuts), hash_text([text]))
+    tokens = chain.from_iterable(cuts)
+    texts = (decode(tokenizer, ids) for ids in iter(lambda: list(islice(tokens, _DECODED)), []))
+    return Corpus(tuple(text_window(ids, bos, score_from) for ids in cuts), hash_text(texts))
 
 
 def _holds_conversations(path: Path, data: Data) -> bool:
@@ -169,20 +184,27 @@ def _holds_conversations(path: Path, data: Data) -> bool:
     return any((data.field or "messages") in record for _, record in islice(json_lines(path), 1))
 
 
-def _conversations(records: Iterable[tuple[str, dict[str, Any]]], data: Data, tokenizer: Tokenizer) -> Iterator[Window]:
-    require(
-        tokenizer.chat_template, "This model has no chat template. Use its instruction-tuned version, or data=file."
-    )
-    for where, record in records:
-        yield conversation_window(record, data.field or "messages", where, tokenizer, data.window, data.score_from or 0)
+def _chat_reader(data: Data, tokenizer: Tokenizer) -> ChatReader:
+    return ChatReader(Template(tokenizer), data.field or "messages", data.window, data.score_from or 0, data.keep)
+
+
+def _first_conversations(data: Data, tokenizer: Tokenizer, group: str) -> Corpus:
+    reader = _chat_reader(data, tokenizer)
+    try:
+        found = (reader.window(record, where) for where, record in json_lines(data.file))
+        return _chat_corpus(found, data, tokenizer, group)
+    finally:  # the notes may be why nothing is left to score
+        for note, places in reader.notes.items():
+            log.warning("%s%s: %s", places[0], f" and {len(places) - 1} more" * (len(places) > 1), note)
 
 
 def _chat_corpus(found: Iterable[Window], data: Data, tokenizer: Tokenizer, group: str) -> Corpus:
     path, windows = data.path, data.windows
-    kept, skipped = [], 0
+    kept, skipped, tokens = [], 0, 0
     for conversation in found:
         if len(conversation.scored):
             kept.append(conversation)
+            _check_size(tokens := tokens + len(conversation.ids), data.source, group)
         else:
             skipped += 1
         if len(kept) == windows:
@@ -190,21 +212,24 @@ def _chat_corpus(found: Iterable[Window], data: Data, tokenizer: Tokenizer, grou
     require(
         kept,
         f"No conversation in {path} has a token to score within {group}.window. "
-        f"Raise {group}.window, or check that replies have the role 'assistant'.",
+        f"Raise {group}.window, set data.keep=end, or check that replies have the role 'assistant'.",
     )
     if skipped:
-        log.warning("Skipped %d conversations of %s with no assistant token within %s.window.", skipped, path, group)
+        fix = " data.keep=end keeps a long one's last reply." * (data.keep == "start")
+        log.warning(
+            "Skipped %d conversations of %s with no assistant token within %s.window.%s", skipped, path, group, fix
+        )
     if len(kept) < windows:
         log.warning("%s fills only %d of the %d windows asked for.", path, len(kept), windows)
     return Corpus(tuple(kept), hash_text(decode(tokenizer, window.ids.tolist()) for window in kept), independent=True)
 
 
 def _last_conversations(data: Data, tokenizer: Tokenizer, seen: ScoredText) -> Corpus:
-    size = 8 * data.window * data.windows
+    reader, size = _chat_reader(data, tokenizer), 8 * data.window * data.windows
     while True:
         start = max(0, data.file.stat().st_size - size)
         records = list(json_lines(data.file, start))
-        found = _conversations(reversed(records), data, tokenizer)
+        found = (reader.window(record, where) for where, record in reversed(records))
         kept = list(islice((one for one in found if len(one.scored) and not seen.shared(one.ids)), data.windows))
         if len(kept) == data.windows or start == 0 or len(records) > _SEARCH * data.windows:
             _report_unscored(len(kept), data, "conversations")

@@ -8,9 +8,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from kvlab.data.template import Template
 from kvlab.data.tokenizer import added_bos, decode, encode, require_unicode
 from kvlab.data.windows import Corpus, Window, hash_text
-from kvlab.errors import require
+from kvlab.errors import explained, require
 from kvlab.jobs.job import Runner
 from kvlab.measure.answers import USES, check_task, force_answers
 from kvlab.measure.calibration import ready_plan
@@ -25,6 +26,7 @@ from kvlab.options import Count
 from kvlab.policies.plan import Plan, make_plan
 from kvlab.policies.registry import build_policy
 
+MAX_NEW_TOKENS = 1 << 18
 _SCORES = ["same_text", "first_difference", "agreement", "repetition", "repetition_ref"]
 
 
@@ -42,6 +44,10 @@ class Generate(Runner):
 
     def __post_init__(self) -> None:
         require(self.prompts is None or (self.prompts and all(self.prompts)), "prompts must list texts, none empty.")
+        require(
+            self.new_tokens <= MAX_NEW_TOKENS, f"new_tokens is {self.new_tokens:,}; the limit is {MAX_NEW_TOKENS:,}."
+        )
+        require_unicode(self.instruction, "instruction")
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
         settings, templated = context.settings, self._templated(context)
@@ -114,9 +120,11 @@ class Generate(Runner):
             if context.settings.data.name == "chat" or not templated:
                 return starts
             texts = [f"{decode(tokenizer, ids[len(bos) :].tolist())}\n\n{self.instruction}" for ids in starts]
-        turns = ([{"role": "user", "content": text}] for text in texts)
-        chats = (tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False) for turn in turns)
-        return [torch.tensor(encode(tokenizer, chat)) for chat in chats]
+        template = Template(tokenizer)
+        turns = ([{"role": "user", "content": template.encoder.escape(text)}] for text in texts)
+        with explained("A prompt of runner=generate: "):
+            chats = [template.render(turn, add_generation_prompt=True) for turn in turns]
+        return [torch.tensor(template.encoder.ids(chat)) for chat in chats]
 
 
 def _last_run(scored: Tensor) -> int:

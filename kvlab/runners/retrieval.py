@@ -22,6 +22,9 @@ from kvlab.options import Count, Distinct
 from kvlab.tasks import needles
 from kvlab.tasks.needles import Prompt, Task
 
+MAX_LENGTH = 1 << 22
+MAX_ANSWERS = 200_000
+MAX_PROMPT_TOKENS = 1 << 28  # in all prompts together
 _SCORES = ["exact_match", "exact_match_ref", "answer_logprob", "answer_logprob_ref"]
 
 
@@ -39,6 +42,16 @@ class Retrieval(Runner):
 
     def __post_init__(self) -> None:
         require(all(0 <= depth <= 1 for depth in self.depths), f"depths run from 0 to 1, not {list(self.depths)}.")
+        require(max(self.lengths) <= MAX_LENGTH, f"lengths has {max(self.lengths):,}; the limit is {MAX_LENGTH:,}.")
+        passkey, key_value, depths = "passkey" in self.tasks, "key_value" in self.tasks, len(self.depths)
+        answers = self.samples * len(self.lengths) * depths * (passkey + key_value * self.lookups)
+        tokens = self.samples * sum(self.lengths) * (passkey * depths + key_value)
+        for count, limit, what in ((answers, MAX_ANSWERS, "answers"), (tokens, MAX_PROMPT_TOKENS, "tokens")):
+            require(
+                count <= limit,
+                f"the prompts would hold {count:,} {what}; the limit for a job is {limit:,}. "
+                "Ask for fewer samples, lookups, depths or lengths.",
+            )
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
         context.check_length(max(self.lengths), "retrieval.lengths")
@@ -51,7 +64,8 @@ class Retrieval(Runner):
         answers, documents = sum(len(each.questions) for each in prompts), [each.document for each in prompts]
         what = f"retrieval at up to {max(self.lengths)} tokens, {answers} answers in {len(prompts)} prompts"
         tokens, summary = force_answers(context, ready_plan(context), _corpus(prompts), documents, self.name, what)
-        table = pd.DataFrame(row for number, prompt in enumerate(prompts) for row in _answers(number, prompt, tokens))
+        by_prompt = zip(prompts, tokens.groupby("window"), strict=True)
+        table = pd.DataFrame(row for prompt, (number, own) in by_prompt for row in _answers(number, prompt, own))
         summary |= {score: table[score].mean() for score in _SCORES}
         if not table["exact_match_ref"].any():
             summary["remarks"].append("The unquantized model finds no answer either, so exact match shows nothing.")
@@ -81,7 +95,7 @@ def _corpus(prompts: Sequence[Prompt]) -> Corpus:
 
 def _answers(number: int, prompt: Prompt, tokens: pd.DataFrame) -> Iterator[dict[str, Any]]:
     for question in prompt.questions:
-        own = tokens[(tokens["window"] == number) & tokens["position"].isin(question.queries)]
+        own = tokens[tokens["position"].isin(question.queries)]
         yield {
             "window": number,
             "task": prompt.task,

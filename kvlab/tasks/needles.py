@@ -15,6 +15,7 @@ from kvlab.errors import require
 
 Task = Literal["passkey", "key_value"]
 
+_RAISE, _FEWER = "Raise retrieval.lengths", ", or ask for fewer retrieval.depths or retrieval.lookups."
 _FILLER = (
     "The river runs to the sea.\n",
     "The hills are quiet.\n",
@@ -77,6 +78,10 @@ def passkey(tokenizer: Tokenizer, length: int, depth: float, seed: str) -> Promp
 
 def key_value(tokenizer: Tokenizer, length: int, depths: Sequence[float], lookups: int, seed: str) -> Prompt:
     """A list of random keys and four-digit values, then `lookups` of the keys nearest each depth, in a random order."""
+    require(
+        len(depths) * lookups <= length // 2,
+        f"A key_value prompt of {length} tokens cannot hold {len(depths) * lookups} lookups. {_RAISE}{_FEWER}",
+    )
     rng = random.Random(seed)
     keys = list(dict.fromkeys("".join(rng.choices(string.ascii_lowercase, k=6)) for _ in range(length)))
     values = [str(rng.randrange(1000, 10_000)) for _ in keys]
@@ -105,8 +110,8 @@ def _fit(task: Task, script: Callable[[int], _Script], fewest: int, tokenizer: T
     counts = range(fewest, max(length // 3, fewest) + 1)
     require(
         size(fewest) <= length,
-        f"A {task} prompt needs at least {size(fewest)} tokens, not {length}. Raise retrieval.lengths"
-        + (", or ask for fewer retrieval.depths or retrieval.lookups." if task == "key_value" else "."),
+        f"A {task} prompt needs at least {size(fewest)} tokens, not {length}. {_RAISE}"
+        + (_FEWER if task == "key_value" else "."),
     )
     chosen = script(counts[bisect_right(counts, length, key=size) - 1])
     # The text is tokenized whole, since pieces would not join into the tokens that the model was trained on.

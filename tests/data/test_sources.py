@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvlab.data import public
+from kvlab.data import public, sources
+from kvlab.data import tokenizer as tokenizing
 from kvlab.data.sources import Data, load_calibration, load_corpus
 from kvlab.data.tokenizer import first_tokens
 from kvlab.errors import InputError
@@ -107,7 +108,9 @@ def test_a_bad_file_is_refused_without_a_tokenizer(tmp_path, name, content, fiel
         Data("file", path=tmp_path / name, field=field).check()
 
 
-@pytest.mark.parametrize("options", [{"window": 2}, {"windows": 0}, {"score_from": 1023}, {"path": "a.txt"}])
+@pytest.mark.parametrize(
+    "options", [{"window": 2}, {"windows": 0}, {"score_from": 1023}, {"path": "a.txt"}, {"keep": "end"}]
+)
 def test_bad_settings_are_refused_by_name(options):
     with pytest.raises(InputError, match=next(iter(options))):
         build(Data, {"name": "builtin", **options}, "data")
@@ -182,3 +185,21 @@ def test_wikitext_without_a_network_says_what_to_do(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(InputError, match=r"could not be downloaded.*data=builtin"):
         load_corpus(Data("wikitext2"), bpe())
+
+
+@pytest.mark.parametrize("text", [prose(9000), "do" * 9000 + " " * 9000 + "é🙂" * 4000], ids=["prose", "runs"])
+def test_a_long_text_is_tokenized_in_stretches_that_give_the_tokens_of_the_whole(text, monkeypatch):
+    sizes, encode, whole = [], tokenizing.encode, bpe()(text).input_ids
+    monkeypatch.setattr(tokenizing, "_STRETCH", 6000)
+    monkeypatch.setattr(tokenizing, "encode", lambda *given: sizes.append(len(given[1])) or encode(*given))
+    for count in (10**9, len(whole) - 1, 5000):
+        assert first_tokens(bpe(), [text[:7], text[7:]], count) == whole[:count]
+    assert max(sizes) <= 13500
+
+
+def test_more_tokens_than_the_limit_are_refused_but_asking_for_them_is_not(data, monkeypatch):
+    data = replace(data, windows=10**9)
+    assert len(load_corpus(data, bpe()).windows) == len(bpe()(TEXT).input_ids) // 64
+    monkeypatch.setattr(sources, "MAX_TOKENS", 1000)
+    with pytest.raises(InputError, match=r"over 1,000 tokens.*Lower data\.windows"):
+        load_corpus(data, bpe())

@@ -81,6 +81,7 @@ def test_prompts_come_from_text_or_from_conversations(tmp_path, no_plots):
     [
         ("generate.new_tokens=0", "1 or more"),
         ("generate.prompts=[]", "must list texts"),
+        ("generate.new_tokens=1000000000", "the limit is 262,144"),
         ("model.family=gpt2 generate.new_tokens=600", "past the context"),
         ("generate.prompts=[Hi] data.window=64", "no effect"),
         ("generate.chat_template=false generate.instruction=Why", "no effect"),
@@ -90,3 +91,19 @@ def test_bad_input_is_refused_before_any_job(tmp_path, overrides, message):
     with pytest.raises(kvlab.InputError, match=message):
         kvlab.run(*SMALL, *overrides.split(), f"out={tmp_path / 'out'}")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "tokens"),
+    [
+        (["generate.prompts=['<eos>']", "generate.chat_template=false"], 5),
+        (["generate.prompts=['<eos>']"], len("user: <eos>" + "\nassistant: ") + 1),
+        (
+            ["data.window=4", "data.windows=1", "generate.instruction='<pad>'"],
+            len("user: abc\n\n<pad>\nassistant: ") + 1,
+        ),
+    ],
+)
+def test_a_special_token_spelled_in_a_prompt_stays_text(tmp_path, overrides, tokens, no_plots):
+    results = kvlab.run(*SMALL, *overrides, "generate.new_tokens=1", f"out={tmp_path}")
+    assert results.table("generations")["prompt_tokens"].item() == tokens

@@ -1,0 +1,84 @@
+"""A model's chat template, and the habits that small sample conversations show it to have."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from kvlab.data.messages import REASONING, Message
+from kvlab.data.tokenizer import ChatEncoder, Tokenizer
+from kvlab.errors import InputError, accepted, require
+
+_STAND_IN = "\ue000"  # a private-use character: no template writes it
+_USER, _REPLY = {"role": "user", "content": "a"}, {"role": "assistant", "content": _STAND_IN}
+_ARGUMENTS = {"city": "Oslo"}
+
+
+class Template:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        require(
+            tokenizer.chat_template, "This model has no chat template. Use its instruction-tuned version, or data=file."
+        )
+        self.tokenizer, self.encoder = tokenizer, ChatEncoder(tokenizer)
+        spellings = sorted((token.content for token in tokenizer.added_tokens_decoder.values()), key=len, reverse=True)
+        self.added = tuple(spellings)
+        self.next_added = re.compile(rf"\s*(?:{'|'.join(map(re.escape, spellings)) or '(?!)'})")
+
+    def render(self, messages: Sequence[Message], tools: Any = None, **options: Any) -> str:
+        named = [m | dict.fromkeys(REASONING, m["reasoning_content"]) if REASONING[0] in m else m for m in messages]
+        try:
+            return self.tokenizer.apply_chat_template(named, tools=tools, tokenize=False, **options)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise InputError(f"the model's chat template refuses it ({error}). Mend or remove it.") from None
+
+    def prompts(self, messages: Sequence[Message], tools: Any) -> list[str]:
+        """What the model is given to answer `messages`: by default, and then with thinking off and on."""
+        if not (messages and self._writes_prompt):
+            return [self.render([*messages, _REPLY], tools).rpartition(_STAND_IN)[0]]
+        return [self.render(messages, tools, add_generation_prompt=True, **mode) for mode in self._modes]
+
+    @cached_property
+    def _writes_prompt(self) -> bool:
+        return self.render([_USER]) != self.render([_USER], add_generation_prompt=True)
+
+    @cached_property
+    def _modes(self) -> list[dict[str, bool]]:
+        modes = [{}, *({"enable_thinking": on, "thinking": on} for on in (False, True))]
+        by_prompt: dict[str, dict[str, bool]] = {}
+        for mode in modes:
+            by_prompt.setdefault(self.render([_USER], add_generation_prompt=True, **mode), mode)
+        return list(by_prompt.values())
+
+    def _after_reply(self, *more: Message) -> str:
+        return self.render([_USER, _REPLY, *more]).rpartition(_STAND_IN)[2]
+
+    @cached_property
+    def closer(self) -> str:
+        """What ends a reply whether or not another turn follows; empty if nothing does."""
+        last = self._after_reply()
+        return last[: agreement(last, self._after_reply(_USER))].rstrip()
+
+    @cached_property
+    def leaves_open(self) -> bool:
+        """Whether a reply ends only with the next turn's first token, as GLM's does."""
+        return not self._after_reply().strip()
+
+    @cached_property
+    def takes_text_arguments(self) -> bool:
+        """Whether a call's arguments must be JSON text, because an object would fail or be printed as Python's."""
+
+        def called(arguments: object) -> str:
+            function = {"name": "f", "arguments": arguments}
+            call = {"id": "123456789", "type": "function", "function": function, **function}
+            return self.render([_USER, {"role": "assistant", "content": "", "tool_calls": [call]}])
+
+        return str(_ARGUMENTS) in called(_ARGUMENTS) if accepted(called, _ARGUMENTS) else accepted(called, "{}")
+
+
+def agreement(probe: str, text: str) -> int:
+    """The length of the beginning that both share. Two tags that merely start alike share nothing."""
+    differing = (place for place, (a, b) in enumerate(zip(probe, text, strict=False)) if a != b)
+    shared = text[: next(differing, len(probe))]
+    if len(shared) < len(probe) and (tag := re.search(r"[<\[][^<>\[\]\s]*\Z", shared)):
+        return tag.start()
+    return len(shared)
