@@ -120,11 +120,15 @@ def _name(qtype: str | gguf.GGMLQuantizationType) -> str:
 
 def _tensor(x: Any) -> Tensor:
     if isinstance(x, Tensor):
-        return x.detach()
-    array = np.frombuffer(x, np.uint8) if isinstance(x, bytes | bytearray | memoryview) else np.asarray(x)
+        return x.detach().to_dense()
+    try:
+        array = np.frombuffer(x, np.uint8) if isinstance(x, bytes | bytearray | memoryview) else np.asarray(x)
+    except (ValueError, BufferError) as error:
+        raise InputError(f"Expected a tensor, an array of real numbers or contiguous bytes: {error}") from None
     if array.dtype.name == "bfloat16":
         array = array.astype(np.float32)
-    require(array.dtype.kind in "fiu", f"Expected a tensor or an array of real numbers, not {array.dtype}.")
+    real = array.dtype.kind in "fiu" and array.itemsize <= 8
+    require(real, f"Expected a tensor or an array of real numbers of 64 bits at most, not {array.dtype}.")
     # torch takes neither negative strides, a foreign byte order nor a read-only array such as a mapped file.
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W", "E"]))
 

@@ -60,8 +60,9 @@ def _slots(cache: Tensor, slot_mapping: Tensor | Sequence[int]) -> Tensor:
         raise InputError(f"slot_mapping must be whole numbers, [tokens]: {error}") from None
     whole = not (slots.is_floating_point() or slots.is_complex() or slots.dtype == torch.bool) or not slots.numel()
     require(whole and slots.ndim == 1, f"slot_mapping must be whole numbers, [tokens], not {_describe(slots)}.")
+    lowest = _PADDING if slots.is_signed() else 0  # a large unsigned number wraps round to -1
     slots, count = slots.long(), len(cache) * _ROWS
-    outside = slots[(slots < _PADDING) | (slots >= count)].tolist()
+    outside = slots[(slots < lowest) | (slots >= count)].tolist()
     require(not outside, f"The slots {outside[:8]} are outside this cache's 0..{count - 1}. Padding is slot -1.")
     return slots
 

@@ -1,6 +1,9 @@
 import ctypes
+import itertools
 import os
+import random
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import gguf
@@ -183,3 +186,22 @@ def test_input_may_take_any_form():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def test_any_input_is_refused_or_agrees_with_gguf():
+    rng = random.Random(0)
+    odd = [None, "text", [[1], [2, 3]], {}, 3, memoryview(bytes(72))[::2]]
+    odd += [np.ones(32, kind) for kind in (np.longdouble, np.uint64, bool, complex, object, "M8[s]")]
+    for value, call in itertools.product(odd, (ggml.quantize, ggml.dequantize)):
+        with suppress(InputError):
+            assert np.array_equal(call(value, "q4_0"), call(np.asarray(value), "q4_0"))
+    assert torch.equal(ggml.quantize(torch.eye(32).to_sparse(), "q4_0"), ggml.quantize(torch.eye(32), "q4_0"))
+    for kind in gguf.GGMLQuantizationType:
+        size = gguf.GGML_QUANT_SIZES[kind][1]
+        for length in (0, size - 1, size, 2 * size + rng.randrange(size), 3 * size):
+            data = rng.randbytes(length)
+            with suppress(InputError), np.errstate(all="ignore"):
+                values = ggml.dequantize(data, kind)
+                assert length % size == 0
+                expected = gguf.dequantize(np.frombuffer(data, np.uint8), kind) if length else []
+                np.testing.assert_array_equal(values, expected)

@@ -1,3 +1,6 @@
+import random
+from contextlib import suppress
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -83,3 +86,25 @@ def test_bad_input_writes_nothing(change, message):
 def test_the_mode_refuses_ordinary_attention():
     with pytest.raises(InputError, match="tiny_mla"):
         MlaFp8().check(Site.of(torch.zeros(1, 2, 1, 64)))
+
+
+def test_any_bytes_and_slots_are_refused_or_read_as_the_format_says():
+    rng = random.Random(0)
+    data = np.frombuffer(rng.randbytes(64 * 656), np.uint8).reshape(64, 656)
+    odd = [-2, -1, 64, 2**63, 2**64 - 1, 1.5, None, "1", [1]]
+    for _ in range(100):
+        slots = [rng.choice(odd) if rng.random() < 0.2 else rng.randrange(64) for _ in range(3)]
+        given = np.array(slots, np.uint64) if all(type(x) is int and x >= 0 for x in slots) else slots
+        with suppress(InputError), np.errstate(all="ignore"):
+            latent, rope = mla.read_cache(torch.tensor(data)[None, None], given)
+            rows = np.where(np.array(slots)[:, None] == -1, 0, data[slots])
+            scales = rows[:, 512:528].view("<f4").repeat(128, 1)
+            np.testing.assert_array_equal(latent, rows[:, :512].view(ml_dtypes.float8_e4m3fn).astype("f4") * scales)
+            np.testing.assert_array_equal(rope, rows[:, 528:].view(ml_dtypes.bfloat16).astype("f4"))
+
+
+@pytest.mark.parametrize("size", [1e-30, 1, 3e38, 1e300])
+def test_values_of_any_size_read_back_or_saturate(size):
+    cache, latent = torch.zeros(1, 1, 64, 656, dtype=torch.uint8), torch.full((1, 512), size, dtype=torch.float64)
+    found, _ = mla.read_cache(mla.write_cache(latent, torch.ones(1, 64), cache, [0]), [0])
+    torch.testing.assert_close(found.double(), latent.clamp_max(3.4e38), rtol=0.07, atol=1e-7)

@@ -105,18 +105,25 @@ def _read_file(path: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
             entries.append((name, shape, _decodable(header.number("I"), name, path), header.number("Q")))
 
     alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
-    if not isinstance(alignment, int) or alignment < 1:
+    if type(alignment) is not int or alignment < 1:
         raise header.damaged(f"its alignment is {alignment!r}")
     start = -(-(header.size - header.left) // alignment) * alignment
     tensors: dict[str, Stored] = {}
-    for name, shape, kind, offset in entries:
+    end = 0
+    for name, shape, kind, offset in sorted(entries, key=lambda entry: entry[-1]):
         values, size = gguf.GGML_QUANT_SIZES[kind]
         nbytes = math.prod(shape) // values * size
         if shape[-1] % values or not nbytes or name in tensors:
             raise header.damaged(f"'{name}' is repeated, or {list(shape)} is not made of {kind.name} blocks")
         if start + offset + nbytes > header.size:
             raise header.damaged(f"it ends before '{name}' does")
+        # There is no checksum, but a changed shape, type or offset leaves a gap or an overlap.
+        if offset != end:
+            raise header.damaged(f"'{name}' does not start where the tensor before it ends")
+        end += -(-nbytes // alignment) * alignment
         tensors[name] = GgufTensor(shape, _PLAIN.get(kind.name, kind.name.lower()), nbytes, path, start + offset, kind)
+    if start + end < header.size:
+        raise header.damaged("it goes on after its last tensor")
     return tensors, metadata
 
 
@@ -130,5 +137,8 @@ def read_gguf(path: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
     if ending is None:
         raise InputError(f"{path} is one of {count} parts. Name the first, NAME-00001-of-{count:05d}.gguf.")
     for number in range(2, count + 1):
-        tensors |= _read_file(path.with_name(f"{path.name[: ending.start()]}-{number:05d}{ending[1]}"))[0]
+        part = path.with_name(f"{path.name[: ending.start()]}-{number:05d}{ending[1]}")
+        more = _read_file(part)[0]
+        require(not more.keys() & tensors.keys(), f"{part} repeats tensors of an earlier part. Download it again.")
+        tensors |= more
     return tensors, metadata

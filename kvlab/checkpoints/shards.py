@@ -41,7 +41,10 @@ class Raw:
 def _tensors_in(path: Path) -> list[Raw]:
     with open_safetensors(path) as file:
         headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-        return [Raw(path, name, header.get_dtype(), tuple(header.get_shape())) for name, header in headers.items()]
+        raws = [Raw(path, name, header.get_dtype(), tuple(header.get_shape())) for name, header in headers.items()]
+    for raw in raws:  # the file's length does not bound the other axes of an empty tensor
+        require(math.prod(filter(None, raw.shape)) < 2**48, f"{path} is damaged at '{raw.name}'. Download it again.")
+    return raws
 
 
 def weight_map(index: Path) -> dict[str, str]:

@@ -1,4 +1,5 @@
 import json
+import random
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvlab import EncodedPage, PageHeader, decode_page, encode_page, load_page, save_page
+from kvlab import EncodedPage, PageHeader, decode_group, decode_page, encode_page, load_page, save_page
 from kvlab.errors import InputError
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "pages"
@@ -121,3 +122,23 @@ def test_any_header_is_refused_or_decodes_to_its_own_shape(name, key, value):
     with suppress(InputError):
         page.header = PageHeader.from_dict(page.header.to_dict() | {key: value})
         assert decode_page(page).shape == (page.header.token_count, page.header.head_dim)
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_damaged_header_is_refused_or_decodes_to_the_same_values(name):
+    page, rng = load_page(stored(name)), random.Random(0)
+    right, fields, text = decode_page(page), page.header.to_dict(), page.header.to_json().encode()
+    places = rng.choices(range(len(text)), k=60)
+    texts = [text[:at] + rng.choice([b"", b"0", b"9", b"-", b"e9", b"\xff", b'"']) + text[at + 1 :] for at in places]
+    for size in (1, 64, 2**31, 2**70):  # fields that agree with each other, but not with the parts
+        groups = -(-fields["head_dim"] // size)
+        grouping = {"group_size": size, "num_groups": groups, "padded_head_dim": groups * size}
+        texts += [json.dumps(fields | change) for change in (grouping, {"bits": size}, {"token_count": size})]
+    for damaged in texts:
+        with suppress(InputError):
+            page.header = PageHeader.from_json(damaged)
+            # Only the padding of the last group can make room for another head_dim.
+            width = min(page.header.head_dim, right.shape[1])
+            np.testing.assert_array_equal(decode_page(page)[:, :width], right[:, :width])
+            size = min(page.header.group_size, width)
+            np.testing.assert_allclose(decode_group(page, 0)[:, :size], right[:, :size], atol=1e-6)

@@ -4,8 +4,10 @@ transformers' own loader drops what it does not know, Llama 3's RoPE factors for
 but is not the one in the file. Here whatever is not understood is refused.
 """
 
+import math
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 
@@ -38,6 +40,8 @@ _SIZES = {
     "feed_forward_length": "intermediate_size",
     "attention.head_count": "num_attention_heads",
 }
+_COUNTS = (*_SIZES, "attention.head_count_kv", "attention.key_length", "rope.scaling.original_context_length")
+_REALS = ("attention.layer_norm_rms_epsilon", "rope.freq_base", "rope.scaling.factor")
 _INSTEAD = "Use the model's safetensors checkpoint."
 
 
@@ -70,11 +74,18 @@ def gguf_config(checkpoint: Checkpoint) -> PreTrainedConfig:
         f"{checkpoint.path} is a '{family}' model; as GGUF, kvlab loads {', '.join(ARCHITECTURES)}. {_INSTEAD}",
     )
     keys = {key.removeprefix(f"{family}."): value for key, value in metadata.items() if key.startswith(f"{family}.")}
+    for key in keys.keys() & {*_COUNTS, *_REALS}:
+        value, types = keys[key], (int,) if key in _COUNTS else (int, float)
+        require(
+            type(value) in types and (0 < value < math.inf or (key, value) == ("rope.scaling.factor", 0)),
+            f"{checkpoint.path}: {family}.{key} is not one positive number for all layers. {_INSTEAD}",
+        )
     try:
         options = {option: keys.pop(key) for key, option in _SIZES.items()}
+        depth = len({name.split(".")[1] for name in tensors if name.startswith("blk.")})
         require(
-            all(isinstance(size, int) and size > 0 for size in options.values()),
-            f"{checkpoint.path} has sizes that are not one positive number for all layers. {_INSTEAD}",
+            options["num_hidden_layers"] == depth,
+            f"{checkpoint.path} holds {depth} layers, not its block_count. Convert the model again.",
         )
         options["rms_norm_eps"] = keys.pop("attention.layer_norm_rms_epsilon")
         options["vocab_size"] = tensors["token_embd.weight"].shape[0]
@@ -102,7 +113,10 @@ def gguf_config(checkpoint: Checkpoint) -> PreTrainedConfig:
             key == "rope.scaling.finetuned" or implied.get(key) == value,
             f"{checkpoint.path} sets {family}.{key} = {value}, which kvlab cannot rebuild. {_INSTEAD}",
         )
-    return AutoConfig.for_model(family, **options)
+    try:
+        return AutoConfig.for_model(family, **options)
+    except StrictDataclassError as error:
+        raise InputError(f"{checkpoint.path} has unsound metadata: {error} Convert the model again.") from None
 
 
 def gguf_name(name: str) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import AutoConfig
 
@@ -183,7 +184,7 @@ class ModelSource:
             yield
         except (InputError, torch.OutOfMemoryError):
             raise
-        except (OSError, ValueError, KeyError, SafetensorError) as error:
+        except (OSError, ValueError, KeyError, SafetensorError, StrictDataclassError) as error:
             if is_disk_full(error):
                 raise
             remote = "trust_remote_code" in str(error)
