@@ -73,7 +73,8 @@ class Transcript:
         """Where each of a message's texts ends; None for those that the template drops."""
         message = self._messages[index]
         names = [function_of(call)["name"] for call in message.get("tool_calls", ())]
-        texts = [message["content"], message.get("reasoning_content", ""), *names]
+        texts = [message["content"], message.get("reasoning_content", "")]
+        texts += [] if names and self._template.omits_call_names else names
         return {found[2]: self._places.get((index, found[2])) for text in texts for found in _MARK.finditer(text)}
 
     def dropped(self) -> Iterator[str]:

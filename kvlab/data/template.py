@@ -1,13 +1,15 @@
 """A model's chat template, and the habits that small sample conversations show it to have."""
 
+import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from kvlab.data.messages import REASONING, Message
 from kvlab.data.tokenizer import ChatEncoder, Tokenizer
-from kvlab.errors import InputError, accepted, require
+from kvlab.errors import InputError, require
 
 _STAND_IN = "\ue000"  # a private-use character: no template writes it
 _USER, _REPLY = {"role": "user", "content": "a"}, {"role": "assistant", "content": _STAND_IN}
@@ -63,16 +65,25 @@ class Template:
         """Whether a reply ends only with the next turn's first token, as GLM's does."""
         return not self._after_reply().strip()
 
+    def _called(self, arguments: object) -> str:
+        """A conversation with one tool call; empty if the template refuses it."""
+        function = {"name": _STAND_IN, "arguments": arguments}
+        call = {"id": "123456789", "type": "function", "function": function, **function}
+        with suppress(InputError):
+            return self.render([_USER, {"role": "assistant", "content": "", "tool_calls": [call]}])
+        return ""
+
     @cached_property
     def takes_text_arguments(self) -> bool:
         """Whether a call's arguments must be JSON text, because an object would fail or be printed as Python's."""
+        called = self._called(_ARGUMENTS)
+        return str(_ARGUMENTS) in called if called else bool(self._called("{}"))
 
-        def called(arguments: object) -> str:
-            function = {"name": "f", "arguments": arguments}
-            call = {"id": "123456789", "type": "function", "function": function, **function}
-            return self.render([_USER, {"role": "assistant", "content": "", "tool_calls": [call]}])
-
-        return str(_ARGUMENTS) in called(_ARGUMENTS) if accepted(called, _ARGUMENTS) else accepted(called, "{}")
+    @cached_property
+    def omits_call_names(self) -> bool:
+        """Whether a call is written, but as its arguments alone."""
+        called = self._called(_ARGUMENTS) or self._called(json.dumps(_ARGUMENTS))
+        return _ARGUMENTS["city"] in called and _STAND_IN not in called
 
 
 def agreement(probe: str, text: str) -> int:

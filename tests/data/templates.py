@@ -16,6 +16,7 @@ _JSON = _CALLS.replace("ARGUMENTS", "{{ c.function.arguments | tojson }}")
 _LOOPED = _CALLS.replace("ARGUMENTS", "{% for k, v in c.function.arguments.items() %}{{ k }}={{ v }}{% endfor %}")
 _JOINED = _CALLS.replace("ARGUMENTS", "{{ ' ' + c.function.arguments }}")
 _PRINTED = _CALLS.replace("ARGUMENTS", "{{ c.function.arguments }}")
+_NAMELESS = _JSON.replace(" {{ c.function.name }}", "")
 
 
 def _template(reply, prompt, given="<{{ m.role }}>{{ m.content | trim }}<end>", last=""):
@@ -88,8 +89,8 @@ TEMPLATES = {
         """{% if m.role != 'system' %}<{{ m.role }}>
 {{ messages[0].content if loop.index == ns.user and messages[0].role == 'system' }}{{ m.content }}<end>{% endif %}""",
     ),
-    # The end of the text follows the last turn.
-    "phi": _template("<bot>¶{{ on }}{{ m.content }}" + _JSON + "<end>{{ off }}¶", "<bot>¶", last="<eos>"),
+    # The end of the text follows the last turn, and a call is only its arguments.
+    "phi": _template("<bot>¶{{ on }}{{ m.content }}" + _NAMELESS + "<end>{{ off }}¶", "<bot>¶", last="<eos>"),
 }
 TAKE_TEXT = ("deepseek", "mistral")
 

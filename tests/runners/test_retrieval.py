@@ -87,7 +87,7 @@ def test_a_sweep_runs_the_unquantized_model_once_and_draws_the_heat_map(tmp_path
         ("retrieval.lengths=[40000]", "past the context"),
         ("retrieval.samples=1000000", "answers; the limit for a job is 200,000"),
         ("retrieval.lookups=1000000", "answers; the limit"),
-        ("retrieval.lookups=1000", "cannot hold 3000 lookups"),
+        ("retrieval.lookups=1000", "cannot hold 2000 lookups"),
         ("retrieval.samples=5000 retrieval.lengths=[30000]", "tokens; the limit"),
         ("retrieval.lengths=[1000000000]", "the limit is 4,194,304"),
         ("retrieval.depths=[50]", "from 0 to 1"),
