@@ -21,12 +21,13 @@ from kvlab.data.windows import Corpus, Window
 from kvlab.errors import InputError, require
 from kvlab.files.disk import user_path
 from kvlab.layout import Layout
-from kvlab.measure.calibration import gather_samples
+from kvlab.measure.calibration import check_user_codecs, gather_samples
 from kvlab.models.configs import context_length
-from kvlab.models.identity import identity, layer_devices
+from kvlab.models.identity import identity, layer_devices, require_as_saved, weights_hash
 from kvlab.models.loading.source import ModelSource
 from kvlab.models.model import Model
 from kvlab.models.paged import LiveCache, Prefill
+from kvlab.models.positions import RopeSwitch
 from kvlab.models.router import applied, route
 from kvlab.policies.basic import UniformPolicy
 from kvlab.policies.plan import Plan, Tables, make_plan
@@ -34,6 +35,7 @@ from kvlab.policies.policy import Policy
 
 log = logging.getLogger(__name__)
 _WINDOW, _WINDOWS = 1024, 4
+_IDS = "token_ids"
 
 
 class PagedCache(LiveCache):
@@ -69,7 +71,8 @@ class PagedCache(LiveCache):
         """Write the pages, the policy and its tables to one safetensors file."""
         self.check_whole()
         about = {"model": identity(self.owner, self.layout), "prefill": self.prefill}
-        save_cache(self.batch, user_path(path), about, self.recurrent_states())
+        ids = {} if self.ids is None else {_IDS: torch.from_numpy(self.ids)}
+        save_cache(self.batch, user_path(path), about, self.recurrent_states() | ids)
 
     @classmethod
     def load(cls, path: str | Path, model: Any, policy: Any = None, keep_decoded: bool = False) -> Self:
@@ -85,7 +88,9 @@ class PagedCache(LiveCache):
             layer_devices(model, layout),
         )
         saved.fill(cache.batch, devices)
-        cache.restore({name: x.to(devices[int(name.partition(".")[0])]) for name, x in saved.under("states/").items()})
+        states = saved.under("states/")
+        cache.ids = states.pop(_IDS).numpy() if _IDS in states else None
+        cache.restore({name: x.to(devices[int(name.partition(".")[0])]) for name, x in states.items()})
         return cache
 
 
@@ -101,6 +106,8 @@ class _Known:
     """What has been worked out for a model, as a program makes a new cache for every prompt."""
 
     layout: Layout
+    weights: str = ""  # the `weights_hash` that the rest holds for
+    as_saved: bool = False  # they have been compared with the model's files
     tables: dict[str, Tables] = field(default_factory=dict)
 
 
@@ -118,13 +125,24 @@ def _known_of(model: Any) -> _Known:
 def _plan(model: Any, given: Any, calibration: Tensor | None) -> Plan:
     if isinstance(given, Plan):
         return given
+    plan = _with_tables(model, given, calibration)
+    check_user_codecs(plan, torch.device("cpu"))
+    return plan
+
+
+def _with_tables(model: Any, given: Any, calibration: Tensor | None) -> Plan:
     known, source = _known_of(model), ModelSource.of(model)
     plan = make_plan(_policy(model, given), known.layout)
     fits = bool(calibrated_stages(plan)) and plan.policy.tables is None
     require(fits or calibration is None, "calibration has no effect, as this policy fits no tables. Remove it.")
+    if calibrated_stages(plan) and calibration is None and (weights := weights_hash(model)) != known.weights:
+        known = _known[model] = _Known(known.layout, weights)
     if plan.policy.tables is not None:
         if source is None:
             log.warning("This model came from no file, so nothing shows that %s is its own.", plan.policy.tables)
+        elif not known.as_saved:
+            require_as_saved(model, source)
+            known.as_saved = True
         return load_tables(plan, plan.policy.tables, source.content_hash() if source else None)
     if not fits:
         return plan
@@ -143,11 +161,14 @@ def _plan(model: Any, given: Any, calibration: Tensor | None) -> Plan:
 
 
 def _window(model: Any) -> int:
-    return min(context_length(model.config) or _WINDOW, _WINDOW)
+    switch = RopeSwitch.of(model.config)
+    return min(context_length(model.config) or _WINDOW, switch.length if switch else _WINDOW, _WINDOW)
 
 
 def _fit(model: Any, plan: Plan, corpus: Corpus) -> Plan:
-    return fit_tables(plan, gather_samples(Model(model, _window(model)), corpus, plan.has("needs_gradients"), seed=0))
+    wrapped = Model(model, _window(model))
+    wrapped.check_rope(plan, (len(window.ids) for window in corpus.windows))
+    return fit_tables(plan, gather_samples(wrapped, corpus, plan.has("needs_gradients"), seed=0))
 
 
 def _policy(model: Any, given: Any) -> Policy:

@@ -43,6 +43,7 @@ def check_user_codecs(plan: Plan, device: torch.device) -> None:
 
 def _with_fitted_tables(context: Context, plan: Plan) -> Plan:
     corpus, seed = context.calibration_corpus, context.settings.calibration.seed
+    context.model.check_rope(plan, (len(window.ids) for window in corpus.windows))
     name = context.run_key(fit_key(plan), corpus_hash(corpus), seed, source_hash())
     path = cache_root() / "tables" / f"{name}.safetensors"
     with suppress(InputError):  # they are missing or damaged

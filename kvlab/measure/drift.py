@@ -30,6 +30,7 @@ def measure_drift(
     prompts: Sequence[int] | None = None,
 ) -> tuple[pd.DataFrame, Ledger]:
     """The token table and the bytes held. Each window's first `prompts` tokens never read the cache."""
+    model.check_rope(plan, (len(window.ids) for window in corpus.windows))
     ledger = Ledger(plan)
     passes = _passes(model, ledger, corpus.windows, batch_size, prompts or [0] * len(corpus.windows))
     return drift_table(corpus.windows, passes, reference, model.logits), ledger

@@ -18,6 +18,8 @@ from kvlab.policies.plan import Plan
 def evaluate(context: Context, plan: Plan, measures: Sequence[Measure], length: int | None = None) -> Outcome:
     """Measure `plan` on the job's text or trace. With logits, `length` adds `context_bits`: the bits at that length."""
     settings, pages, attention = context.settings, "pages" in measures, "attention" in measures
+    if not settings.trace:
+        context.model.check_rope(plan, (len(window.ids) for window in context.corpus.windows))
     layerwise = Layerwise(plan, settings.sample, pages=pages, attention=attention)
     for number, (scored, replay) in enumerate(replays(context, attention) if pages or attention else ()):
         layerwise.measure(number, scored, replay)

@@ -10,6 +10,7 @@ from kvlab.errors import JobError
 from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.model import Model
 from kvlab.models.paged import LiveCache
+from kvlab.models.positions import RopeSwitch, forget_longer_sequences
 from kvlab.models.router import route
 
 
@@ -29,7 +30,8 @@ def greedy(model: Model, cache: LiveCache, prompt: Tensor, most: int, stops: Con
     This is not `generate`, where a checkpoint's own settings, such as a repetition penalty, would hide a loop.
     """
     route(model.hf)
-    ids, text = prompt[None].to(model.device), []
+    forget_longer_sequences(model.hf, model.device)
+    ids, text, switch = prompt[None].to(model.device), [], RopeSwitch.of(model.hf.config)
     for _ in range(most):
         logits = last_logits(model, cache, ids)[0]
         if not logits.isfinite().all():
@@ -38,4 +40,7 @@ def greedy(model: Model, cache: LiveCache, prompt: Tensor, most: int, stops: Con
         if text[-1] in stops:
             break
         ids = torch.tensor([text[-1:]], device=model.device)
+        if switch and not switch.dynamic and cache.get_seq_length() == switch.length:  # as Phi's own generate does
+            cache.reset()
+            ids = torch.tensor([[*prompt.tolist(), *text]], device=model.device)
     return text

@@ -1,13 +1,20 @@
-"""Telling one loaded model from another, without its files."""
+"""Telling one loaded model from another, and from its own files."""
 
 import hashlib
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from kvlab.errors import require
 from kvlab.layout import Layout
+from kvlab.models.loading.dequantized import stored_weights
+from kvlab.models.loading.source import ModelSource
+from kvlab.models.loading.tiny import tiny_model
 
+_PREFIXES = re.compile(r"^((model|transformer|language_model)\.)+")
 _SAMPLE = 1024  # values of each weight
 
 
@@ -20,6 +27,31 @@ def fingerprint(model: Any) -> str:
             sample = weight.detach().reshape(-1)[:: weight.numel() // _SAMPLE | 1]
             digest.update(sample.cpu().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def weights_hash(model: Any) -> str:
+    """Changes with any value of any weight, as far as its row's sum does. It holds on one device only."""
+    sums = [weight.detach().sum(-1).float().cpu() for weight in model.parameters() if not weight.is_meta]
+    return fingerprint(model) + hashlib.sha256(b"".join(each.numpy().tobytes() for each in sums)).hexdigest()
+
+
+def require_as_saved(model: Any, source: ModelSource) -> None:
+    """Refuse a model whose weights differ from its files' by more than rounding to 16 bits."""
+    if source.family:
+        saved: Mapping[str, Any] = tiny_model(source.family, source.seed).state_dict()
+    else:
+        saved = stored_weights(source.files(), source.trust_remote_code)
+    # transformers adds and moves these prefixes as it loads.
+    by_name = {_PREFIXES.sub("", name): weight for name, weight in saved.items()}
+    for name, weight in model.named_parameters():
+        other = by_name.get(_PREFIXES.sub("", name))
+        if other is not None and other.shape == weight.shape and weight.is_floating_point() and not weight.is_meta:
+            values = other if isinstance(other, torch.Tensor) else other.read(torch.float32)
+            require(
+                torch.allclose(weight.detach().float().cpu(), values, rtol=2**-7, atol=1e-7),
+                f"The policy's tables are for the weights of {source.label}, and this model's {name} has changed since "
+                "it was loaded. Save the model and search again, or use a policy that fits its tables.",
+            )
 
 
 def identity(model: Any, layout: Layout) -> dict[str, Any]:

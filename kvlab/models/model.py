@@ -1,6 +1,6 @@
 """A loaded model that runs under kvlab's readers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,8 +12,10 @@ from kvlab.errors import require
 from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.hooks import ReaderCache, hooked, text_configs
 from kvlab.models.linears import fast_linears
+from kvlab.models.positions import RopeSwitch, forget_longer_sequences
 from kvlab.models.probe import observe
 from kvlab.numerics.casts import saturate
+from kvlab.policies.plan import Plan
 
 
 def _body(hf: Any) -> Any:
@@ -27,7 +29,7 @@ class Model:
     """Wraps a transformers causal language model, `hf`, for sequences of about `length` tokens."""
 
     def __init__(self, hf: Any, length: int = 1024) -> None:
-        self.hf = hf
+        self.hf, self.length = hf, length
         self.layout = observe(hf, length)
         self.configs = text_configs(hf)
         self.body = _body(hf)
@@ -40,6 +42,7 @@ class Model:
     @contextmanager
     def reading(self, reader: Reader) -> Iterator[dict[str, Any]]:
         """Within the block, one pass of the model with the yielded arguments has `reader` for its attention."""
+        forget_longer_sequences(self.hf, self.device)
         cache = ReaderCache(self.hf.config, self.layout, reader)
         with hooked(self.configs, cache), fast_linears(self.hf):
             yield {CACHE_ARGUMENT: cache, "use_cache": True}
@@ -72,6 +75,12 @@ class Model:
             f"This '{self.hf.config.model_type}' model changes its logits in a way that kvlab does not know. "
             "Measure it through kvlab.apply instead.",
         )
+
+    def check_rope(self, plan: Plan, lengths: Iterable[int]) -> None:
+        """Refuse `plan` for sequences of these lengths if it would undo another RoPE than theirs."""
+        if switch := RopeSwitch.of(self.hf.config):
+            for length in lengths:
+                switch.check(plan, self.length, length)
 
     @contextmanager
     def in_bfloat16(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from transformers import DynamicCache
 from kvlab.attention.readers import LiveReader, padding_last
 from kvlab.cache.accounting import EXACT_BYTES
 from kvlab.cache.batch import BatchCache
+from kvlab.cache.store import Indices
 from kvlab.errors import require
 from kvlab.layout import Layer
 from kvlab.models.hooks import Counter, ReaderCache
@@ -43,6 +44,7 @@ class LiveCache(ReaderCache):
         check_holds_bytes(plan)
         self.plan, self.prefill, self.model, self.broken = plan, prefill, ref(model), False
         self.batch = BatchCache(plan, keep_decoded)
+        self.ids: Indices | None = None  # [batch, tokens]: the latest tokens held, as far back as their ids are known
         super().__init__(model.config, plan.layout, self._new_reader())
 
     def __copy__(self) -> Self:
@@ -70,7 +72,7 @@ class LiveCache(ReaderCache):
     def reset(self) -> None:
         self.layers = ReaderCache(self.owner.config, self.layout, self.reader).layers
         self.batch, self.broken = BatchCache(self.plan, self.batch.keep_decoded), False
-        self.reader = self._new_reader()
+        self.reader, self.ids = self._new_reader(), None
 
     def check_whole(self) -> None:
         require(not self.broken, "A pass through this cache failed part-way. Call its reset(), or make a new one.")
@@ -92,9 +94,18 @@ class LiveCache(ReaderCache):
             "new tokens, or use a new cache for a new prompt.",
         )
 
-    def begin(self, batch: int, count: int) -> None:
+    def check_history(self, text: Tensor, count: int) -> None:
+        """Refuse a `text`, `[batch, tokens]`, unless what comes before its last `count` tokens is what is held."""
+        before, agrees = text[:, : text.shape[1] - count], count > 0
+        if self.ids is not None and len(self.ids) == len(text) and (known := min(self.ids.shape[1], before.shape[1])):
+            agrees = agrees and np.array_equal(self.ids[:, -known:], before[:, -known:].cpu())
+        require(agrees, "This prompt does not go on from the tokens in the cache. Use a new cache for a new prompt.")
+
+    def begin(self, batch: int, count: int, ids: Tensor | None = None) -> None:
         self.broken = True
         self.batch.begin(np.ones((batch, count), bool) if self.real is None else self.real.cpu().numpy())
+        known = [] if self.ids is None else [self.ids]
+        self.ids = None if ids is None else np.concatenate([*known, ids.cpu().numpy()], 1)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """Make these sequences the batch. Only the block tables change, so repeats of a sequence share its pages."""
@@ -106,6 +117,7 @@ class LiveCache(ReaderCache):
             require(sound and -count <= chosen.min() <= chosen.max() < count, f"Choose some of the {count} sequences.")
             super().reorder_cache(chosen % count)
             self.batch.select((chosen % count).numpy())
+            self.ids = None if self.ids is None else self.ids[chosen.numpy()]
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self.reorder_cache(indices)
@@ -140,6 +152,7 @@ class LiveCache(ReaderCache):
         if recorded and held:
             super().crop(slots - held)
         self.batch.crop(slots)
+        self.ids = None if self.ids is None else self.ids[:, : slots - held or None]
 
     def adopt(self, other: Any, mask: Tensor | None) -> None:
         """Fill this empty cache from a transformers cache, which is left as it is."""

@@ -4,20 +4,24 @@ import inspect
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 from transformers import Cache
 
-from kvlab.attention.readers import OnePassReader
+from kvlab.attention.readers import OnePassReader, PlanReader
 from kvlab.errors import require
 from kvlab.models.configs import CACHE_ARGUMENT
+from kvlab.models.generating import watch_generate
 from kvlab.models.hooks import Counter, ReaderCache, hooked, text_configs
 from kvlab.models.paged import LiveCache, Prefill, check_prefill
+from kvlab.models.positions import RopeSwitch, places_images
 from kvlab.policies.plan import Plan
 
 log = logging.getLogger(__name__)
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
 class _Router:
@@ -26,8 +30,10 @@ class _Router:
         self.longest = 0  # the longest sequence so far under `applied`
         self._names = list(inspect.signature(model.forward).parameters)
         self._configs = text_configs(model)
+        self._switch = RopeSwitch.of(model.config)
         self._running: ReaderCache | None = None
         self._stack = ExitStack()
+        watch_generate(type(model))
         if not hasattr(model, "kvlab_hooks"):  # a deep copy of a model brings the hooks along
             model.register_forward_pre_hook(_before, with_kwargs=True)
             model.register_forward_hook(_after, always_call=True)
@@ -52,28 +58,44 @@ class _Router:
         if isinstance(cache, LiveCache):
             require(cache.model() is model, "This cache was made for another model.")
             cache.check_mask(mask, count)
-        if padded:
-            positions = (mask.long().cumsum(1) - 1).clamp_min(0)[:, -count:]
-            cache.real = None if bool(mask[:, -count:].all()) else mask[:, -count:].bool()
-        else:
-            positions = cache.get_seq_length() + torch.arange(count, device=tokens.device)[None]
-            cache.real = None
-        if inputs.get("position_ids") is None:
-            inputs["position_ids"] = positions
-        else:
-            differ = inputs["position_ids"].to(positions.device) != positions
-            differ = differ & mask[:, -count:].bool() if padded else differ
-            require(
-                not differ.any(),
-                f"The positions of these tokens do not follow the {cache.get_seq_length()} in the cache. Use a new "
-                "cache for a new prompt, keep use_cache on in generate, and leave out position_ids of your own.",
-            )
-        self.longest = max(self.longest, cache.get_seq_length() + count if mask is None else int(mask.sum(1).max()))
+        cache.real = mask[:, -count:].bool() if padded and not bool(mask[:, -count:].all()) else None
+        self._place(model, cache, inputs, tokens, padded)
+        length = int(mask.sum(1).max()) if padded else cache.get_seq_length() + count
+        self.longest = max(self.longest, length)
+        if self._switch:
+            self._switch.check(_plan_of(cache), self._switch.length, length)
+        if model.config.get_text_config(decoder=True) is not model.config:
+            # A multimodal processor marks even plain text, and some models then ask for a mask of their own.
+            plain = [name for name in _TOKEN_TYPES if inputs.get(name) is not None and not inputs[name].any()]
+            inputs = {name: value for name, value in inputs.items() if name not in plain}
         self._stack.enter_context(hooked(self._configs, cache))
         self._running = cache
         if isinstance(cache, LiveCache):
-            cache.begin(len(tokens), count)
+            cache.begin(len(tokens), count, inputs.get("input_ids"))
         return (), {**inputs, CACHE_ARGUMENT: cache, "use_cache": True}
+
+    def _place(self, model: Any, cache: ReaderCache, inputs: dict[str, Any], tokens: Tensor, padded: bool) -> None:
+        """Check the positions in `inputs`, or set them where the model would count padding or miss cached tokens."""
+        held, count, mask = cache.get_seq_length(), tokens.shape[1], inputs.get("attention_mask")
+        if places_images(model, inputs, held):
+            require(
+                not _plan_of(cache).undoes_rope,
+                "This policy undoes RoPE, which kvlab cannot do for the M-RoPE positions that an image brings. "
+                "Use a policy without pre_rope or transform.",
+            )
+            return
+        positions = held + torch.arange(count, device=tokens.device)[None]
+        if padded:
+            positions = (inputs["attention_mask"].long().cumsum(1) - 1).clamp_min(0)[:, -count:]
+        if inputs.get("position_ids") is not None:
+            differ = inputs["position_ids"].to(positions.device) != positions
+            require(
+                not (differ if cache.real is None else differ & cache.real).any(),
+                f"The positions of these tokens do not follow the {held} in the cache. Use a new cache for a new "
+                "prompt, keep use_cache on in generate, and leave out position_ids of your own.",
+            )
+        elif padded or (mask is not None and mask.shape[1] != held + count):
+            inputs["position_ids"] = positions
 
     def after(self, output: Any) -> None:
         cache, self._running = self._running, None
@@ -125,6 +147,10 @@ def route(model: Any) -> _Router:
     if model not in _routers:
         _routers[model] = _Router(model)
     return _routers[model]
+
+
+def _plan_of(cache: ReaderCache) -> Plan:
+    return cast(PlanReader, cache.reader).plan
 
 
 def _before(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

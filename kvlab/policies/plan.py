@@ -15,7 +15,7 @@ from kvlab.codecs.base import Codec, Site
 from kvlab.codecs.exact import Exact
 from kvlab.codecs.specs import codec_text
 from kvlab.codecs.wrapper import Wrapper
-from kvlab.errors import explained, require
+from kvlab.errors import accepted, explained, require
 from kvlab.layout import KINDS, Kind, Layer, Layout
 from kvlab.numerics.casts import working_dtype
 from kvlab.numerics.rope import Rope
@@ -101,6 +101,12 @@ class Plan:
     def has(self, trait: str) -> bool:
         """Whether any codec in the plan has this field of `Traits` set."""
         return any(getattr(stage.codec.traits, trait) for _, stage in self.stages())
+
+    @cached_property
+    def undoes_rope(self) -> bool:
+        """Whether any codec must know the model's RoPE."""
+        sites = {stage.codec: self.unit_site(group, stage) for group, stage in self.stages()}
+        return not all(accepted(codec.check, replace(site, rope=None)) for codec, site in sites.items())
 
     @property
     def table_bytes(self) -> int:

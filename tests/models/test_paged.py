@@ -70,12 +70,9 @@ def test_each_page_is_encoded_once_for_each_age():
             return super().encode(x, site)
 
     rules = (kvlab.Rule(Counting(bits=8), age=(0,)), kvlab.Rule(Counting(bits=2)))
-    step(
-        model(),
-        tokens(21),
-        kvlab.PagedCache(model(), kvlab.RulePolicy(rules=rules, page_size=4, recent=(0, 8))),
-        [1] * 21,
-    )
+    cache = kvlab.PagedCache(model(), kvlab.RulePolicy(rules=rules, page_size=4, recent=(0, 8)))
+    encoded.clear()  # a user's codec is first tried on pages of noise
+    step(model(), tokens(21), cache, [1] * 21)
     assert len(encoded) == len(set(encoded)) == 2 * 2 * (5 + 3)
 
 
