@@ -90,6 +90,6 @@ def raw_tensors(path: Path) -> dict[str, Raw]:
         for raw in _tensors_in(shard):
             other = tensors.setdefault(raw.name, raw)
             require(other is raw, f"'{raw.name}' is in both {other.path} and {shard}. Download the checkpoint again.")
-    for name, shard in listed.items():
-        require(name in tensors, f"{path} lists '{name}', which {shard} does not hold. Download the checkpoint again.")
+    for name, home in listed.items():
+        require(name in tensors, f"{path} lists '{name}', which {home} does not hold. Download the checkpoint again.")
     return tensors

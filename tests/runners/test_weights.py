@@ -1,8 +1,9 @@
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import kvlab
-from tests.checkpoints.models import save_as_gguf, save_fp8, tiny, tokenizer_keys
+from tests.checkpoints.models import composite, save_as_gguf, save_fp8, tiny, tokenizer_keys
 from tests.data.samples import bpe, prose
 
 
@@ -57,3 +58,14 @@ def test_a_reference_that_is_another_model_is_refused(tmp_path):
     for cause, reference in references.items():
         with pytest.raises(kvlab.InputError, match=cause):
             run(tmp_path, checkpoint, reference)
+
+
+def test_an_image_text_model_is_paired_under_either_order_of_its_prefixes(tmp_path):
+    model, original = composite("mistral3"), tmp_path / "original"
+    save_fp8(model, saved(model, tmp_path / "fp8"))
+    weights = load_file(saved(model, original) / "model.safetensors")
+    assert "language_model.model.norm.weight" in weights
+    save_file({name: x.clone() for name, x in model.state_dict().items()}, original / "model.safetensors")
+    results = run(tmp_path, tmp_path / "fp8", original)
+    assert 0 < results.summary["kl"][0] < 1
+    assert len(results.table("weights")) == len(weights) and results.table("weights")["nmse"].max() < 1e-3

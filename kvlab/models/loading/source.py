@@ -1,6 +1,7 @@
 """Finding a model's files, and reading them: the config and tokenizer cheaply, the weights when asked."""
 
 import glob
+import math
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -222,9 +223,9 @@ def _fetch(name: str, revision: str | None, patterns: list[str], but: list[str])
 def _require_room(name: str, index: Path, shards: list[str]) -> None:
     """A model that comes in shards, as large ones do, states their total size in its index."""
     match read_json(index) if index.is_file() else None:
-        case {"metadata": {"total_size": int(total) | float(total)}}:
+        case {"metadata": {"total_size": int(total) | float(total)}} if math.isfinite(total):
             held = sum(file.stat().st_size for shard in shards if (file := index.parent / shard).exists())
-            require_room(total - held, index, f"Downloading '{name}'", _MAKE_ROOM)
+            require_room(int(total) - held, index, f"Downloading '{name}'", _MAKE_ROOM)
 
 
 def _remembered_hash(path: Path) -> str:
