@@ -23,9 +23,8 @@ from kvlab.files.tensors import open_safetensors
 from kvlab.files.text import require_file
 from kvlab.layout import Layer, Layout
 from kvlab.numerics.casts import has_float64
-from kvlab.traces.trace import Trace, Visitor
+from kvlab.traces.trace import MAX_LAYERS, Trace, Visitor
 
-MAX_LAYERS = 1024
 MAX_VALUES = 1 << 30  # in one window of one tensor, which is what is held in memory at a time
 MAX_WINDOWS = 1 << 16
 MAX_INFLATION = 100  # how many times its own size an .npz may unpack to, past FREE_INFLATION bytes
@@ -204,6 +203,8 @@ def _npz_shapes(path: Path) -> Shapes:
             "If it is a real trace, save it with numpy.savez, uncompressed.",
         )
         for entry in entries:
+            if b"PK\1\2" in entry.comment:  # zipfile takes later entries for a comment whose length is damaged
+                raise zipfile.BadZipFile("its list of arrays is damaged")
             key = entry.filename.removesuffix(".npy")
             require(key != entry.filename and key not in shapes, f"{path} holds a stray '{entry.filename}'. {_FORMAT}")
             with archive.open(entry) as member:

@@ -24,10 +24,12 @@ from kvlab.errors import InputError, explained, require
 from kvlab.files.disk import hash_file, hash_json
 from kvlab.files.text import read_json
 from kvlab.layout import Layer, Layout
+from kvlab.numerics.rope import Rope
 from kvlab.options import build
 from kvlab.traces.checksums import require_checksums, write_checksums
 
 FORMAT_VERSION = 1
+MAX_LAYERS = 1024
 Content = Literal["hidden", "kv", "qkv"]
 CONTENTS: tuple[Content, ...] = ("hidden", "kv", "qkv")  # each holds all that the one before it does
 
@@ -126,15 +128,10 @@ class Trace:
 
     def verify(self) -> str:
         """Refuse a trace that is incomplete, misshapen, not finite or changed. Returns a hash of its contents."""
-        layers, own = self.layout.layers, {layer.index for layer in self.layout.cached}
-        sound = self.windows > 0 and own and all(layer.reads in (None, *own) for layer in layers)
-        sound = sound and all(str(layer.index) in self.manifest.scoring for layer in layers)
-        sound = sound and all(0 <= x.index < self.layout.depth and (x.window is None or x.window > 0) for x in layers)
-        require(sound, f"{self.folder / 'trace.json'} is damaged: its layers do not add up. {_AGAIN}")
+        layers = self.layout.layers
+        require(_adds_up(self.manifest), f"{self.folder / 'trace.json'} is damaged: its layers do not add up. {_AGAIN}")
         require(self.manifest.content != "hidden", f"{self.folder} holds no keys or values. {_AGAIN}")
         files = ["trace.json", "scoring.safetensors"]
-        for layer in layers:
-            self._scoring(layer, torch.device("cpu"), self.has_queries)
         for window in range(self.windows):
             files.append(_tokens_file(window))
             ids, scored = self._read(files[-1], ["ids", "scored"])
@@ -146,9 +143,27 @@ class Trace:
                     files.append(_layer_file(window, layer.index))
                     for name, x in zip(names, self._read(files[-1], names), strict=True):
                         _verify_tensor(x, layer, name, len(ids), self.folder / files[-1])
+        for layer in layers:
+            self._verify_scoring(layer)
         digests = {name: hash_file(self.folder / name) for name in files}
         require_checksums(self.folder, digests)
         return hash_json(list(digests.values()))
+
+    def _verify_scoring(self, layer: Layer) -> None:
+        """The layer's sinks and projection must fit its queries."""
+        scoring = self._scoring(layer, torch.device("cpu"), self.has_queries)
+        if not self.has_queries:
+            return
+        heads, fits = len(self._read(_layer_file(0, layer.index), ["q"])[0]), True
+        if (sinks := scoring.sinks) is not None:
+            fits = sinks.shape == (heads,) and sinks.is_floating_point() and not sinks.isnan().any()
+        if layer.latent:
+            (up,) = self._read("scoring.safetensors", [f"{layer.index}.up"])
+            fits = fits and up.shape[1:] == (layer.k_channels,) and len(up) % heads == 0
+            fits = fits and up.is_floating_point() and bool(up.isfinite().all())
+        require(
+            fits, f"{self.folder / 'scoring.safetensors'} is damaged: it does not fit layer {layer.index}. {_AGAIN}"
+        )
 
     def _scoring(self, layer: Layer, device: torch.device, queries: bool) -> Scoring:
         numbers = self.manifest.scoring[str(layer.index)]
@@ -163,6 +178,31 @@ class Trace:
                 return [file.get_tensor(key) for key in keys if not optional or key in file.keys()]  # noqa: SIM118
         except (OSError, SafetensorError) as error:
             raise InputError(f"The trace file {self.folder / name} is missing or damaged: {error}. {_AGAIN}") from None
+
+
+def _adds_up(manifest: Manifest) -> bool:
+    layout = manifest.layout
+    own, indices = {layer.index: layer for layer in layout.cached}, {layer.index for layer in layout.layers}
+
+    def sound(layer: Layer) -> bool:
+        home, numbers = (
+            own.get(layer.index if layer.reads is None else layer.reads),
+            manifest.scoring.get(str(layer.index)),
+        )
+        rope, rotated = layer.rope or Rope(), layer.v_channels if layer.latent else layer.k_channels
+        return (
+            0 <= layer.index < layout.depth <= MAX_LAYERS
+            and home is not None
+            and (home.kv_heads, home.k_channels, home.v_channels)
+            == (layer.kv_heads, layer.k_channels, layer.v_channels)
+            and (layer.window is None or 0 < layer.window < 2**62)
+            and 0 <= rope.offset <= rotated - 2 * len(rope.frequencies)
+            and numbers is not None
+            and numbers.scale > 0
+            and (numbers.softcap is None or numbers.softcap >= 0)
+        )
+
+    return manifest.windows > 0 and 0 < len(indices) == len(layout.layers) and all(map(sound, layout.layers))
 
 
 def _verify_tensor(x: Tensor, layer: Layer, name: str, tokens: int, path: Path) -> None:

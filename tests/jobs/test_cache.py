@@ -89,8 +89,21 @@ def test_a_trace_too_big_is_recomputed_and_its_hidden_states_stay_cached(monkeyp
     assert_same_tables("small", "whole", ignoring=["overrides", "command"])
 
 
-@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"")])
-def test_a_cached_trace_that_has_lost_a_file_is_captured_again(damage):
+def zero_4_kb(path):
+    path.write_bytes(path.read_bytes()[:-4096] + bytes(4096))
+
+
+@pytest.mark.parametrize("damage", [zero_4_kb, lambda path: path.write_bytes(b"")])
+def test_damaged_cached_tables_are_fitted_again(damage):
+    job = "mode=m4", "mode.basis=svd_shared", "calibration.windows=1", "yardstick=false"
+    sweep(*job, "out=before")
+    damage(next(Path("cache/tables").iterdir()))
+    assert statuses(sweep(*job, "out=after")) == ["ok"]
+    assert_same_tables("after", "before")
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, zero_4_kb, lambda path: path.write_bytes(b"")])
+def test_a_damaged_cached_trace_is_captured_again(damage):
     sweep("out=before")
     damage(next(Path("cache/traces").rglob("layer_001.safetensors")))
     assert statuses(sweep("out=after")) == ["ok"]

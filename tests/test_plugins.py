@@ -1,0 +1,84 @@
+"""An edit to any file of a user's codec takes effect in a running process, and changes the hashes."""
+
+import importlib
+import os
+import sys
+
+import pytest
+
+from kvlab.codecs.specs import build_codec, user_hashes, user_sources
+
+FILES = {
+    "lab_numbers.py": "STEP = 1\n",
+    "lab_late.py": "EXTRA = 1\n",
+    "lab/__init__.py": "",
+    "lab/base.py": """
+from dataclasses import dataclass
+import kvlab
+from lab_numbers import STEP
+
+@dataclass(frozen=True)
+class Base(kvlab.Codec):
+    def figures(self):
+        import lab_late
+        return [self.own, 1, STEP, lab_late.EXTRA]
+""",
+    "lab/mine.py": "from . import base\nclass Mine(base.Base):\n    own = 1\n",
+    "lab/loose.py": "from lab.base import Base\nclass Mine(Base):\n    own = 1\n",
+}
+
+
+@pytest.fixture(autouse=True)
+def source(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    monkeypatch.setattr("kvlab.files.modules._loaded", {})
+    (tmp_path / "lab").mkdir()
+    for name, text in FILES.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield tmp_path
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("lab", "lab_numbers", "lab_late")]:
+        del sys.modules[name]
+
+
+def edit(path):
+    """It keeps the size and the time, so that Python would take its old bytecode."""
+    before = path.stat()
+    path.write_text(path.read_text().replace(" 1", " 2"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize(("name", "file"), [("lab.mine", "lab/mine.py"), ("{}/lab/loose.py", "lab/loose.py")])
+def test_each_edit_runs_and_has_its_own_hash(source, name, file):
+    spec, hashes = name.format(source) + ":Mine", []
+    for count, edited in enumerate([file, "lab/base.py", "lab_numbers.py", "lab_late.py", "lab/__init__.py"]):
+        codec = build_codec(spec)
+        hashes.append(tuple(user_hashes(codec)))
+        assert codec.figures() == [2] * count + [1] * (4 - count)
+        assert build_codec(spec) == codec
+        assert source / edited in user_sources(codec)
+        edit(source / edited)
+        assert tuple(user_hashes(codec)) == hashes[-1]
+    assert len(set(hashes)) == 5
+
+
+def test_an_edit_after_the_programs_own_import_runs(source):
+    importlib.import_module("lab.mine")
+    edit(source / "lab/base.py")
+    assert build_codec("lab.mine:Mine").figures() == [1, 2, 1, 1]
+
+
+def test_two_codecs_both_follow_their_base(source):
+    names = ["lab.mine:Mine", "lab.loose:Mine"]
+    assert [build_codec(name).figures()[1] for name in names] == [1, 1]
+    edit(source / "lab/base.py")
+    assert [build_codec(name).figures()[1] for name in names] == [2, 2]
+
+
+def test_a_codec_with_no_file_is_hashed_by_its_code():
+    def hashes(step):
+        cell = {"__name__": "a_notebook"}
+        exec(f"import kvlab\nSTEP = {step}\ndef f(): return STEP\nclass A(kvlab.Codec):\n def g(s): return f()", cell)
+        return user_hashes(cell["A"]())
+
+    assert hashes(1) == hashes(1) != hashes(2)
