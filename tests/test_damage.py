@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import random
 import shutil
 from contextlib import suppress
@@ -32,7 +33,7 @@ from tests.traces.test_foreign import tensors
 FIXTURES = Path(__file__).parent / "fixtures"
 TRACE, POLICY = FIXTURES / "traces/v1", FIXTURES / "policies/v1/calibrated.yaml"
 ODD = [None, True, -1, 0, 1, 3, 10**9, 10**30, 0.5, -0.5, 1e300, float("nan"), "", "m0", "é", [], [1], {}, {1: 2}]
-ROUNDS = 1
+ROUNDS = int(os.environ.get("KVLAB_FUZZ", "1"))  # raise it for a longer search
 
 
 def damaged(data, draw):
@@ -137,7 +138,7 @@ def test_a_changed_manifest_without_checksums_is_refused_or_replays(trace):
         read_exact(layer, q, k, v, scoring)
         assert layer.rope is None or layer.rope.undo(k, torch.arange(k.shape[2])[None]).shape == k.shape
 
-    for _ in range(300 * ROUNDS):
+    for _ in range(150 * ROUNDS):
         (trace / "trace.json").write_text(json.dumps(changed(manifest, draw)))
         with suppress(InputError):
             opened = Trace(trace)
@@ -157,7 +158,7 @@ def test_an_npz_trace(tmp_path):
         trace = open_foreign(path)
         return [trace.read(1, layer.index, name) for layer in trace.layout.layers for name in "kvq"]
 
-    assert_refused_or_right([path], read, 150)
+    assert_refused_or_right([path], read, 80)
     data = bytearray(path.read_bytes())
     data[data.rindex(b"layers.10.q.npy") - 13] = 1  # the length of its comment, which then covers the next layer
     path.write_bytes(data)

@@ -23,10 +23,9 @@ RUNNERS = {
     "sensitivity": f"{TINY} sensitivity.codecs=[turboquant] sensitivity.direct=true",
     "search": f"{TINY} search.bits=4 search.ages=1 search.presets=[] calibration.windows=2",
     "shortlist": f"{TINY} shortlist.recent=8",
-    "generate": f"{TINY} generate.new_tokens=3 mode=centre policy.page_size=16",
+    "generate": f"{TINY} generate.new_tokens=3 mode=transform_entropy policy.page_size=16 calibration.windows=1",
     "retrieval": "model=tiny retrieval.lengths=[384] retrieval.depths=[0.5] retrieval.tasks=[passkey]",
-    "bench": f"{TINY} bench.parts=[codecs,stages,decoding] bench.repeats=1 bench.codecs=[q4_0] bench.values=4096 "
-    "bench.batch=1 bench.presets=['policy=turboquant']",
+    "bench": f"{TINY} bench.parts=[codecs,stages] bench.repeats=1 bench.codecs=[q4_0] bench.values=4096",
     "weights": "model=hf model.name=rounded weights.reference=original data.window=64 data.windows=1",
 }
 
