@@ -119,7 +119,8 @@ class Transcript:
     def reply(self, index: int) -> list[Span]:
         """The spans of `text` that the model writes for an assistant's message."""
         messages, fields = self._messages, self._fields(index)
-        if fields and all(place is None for place in fields.values()):
+        unmarked = "tool_calls" in messages[index] and self._template.omits_call_names
+        if fields and not unmarked and all(place is None for place in fields.values()):
             return []
         first = next((at for at in range(index - _CONTEXT, 0, -1) if messages[at]["role"] == "user"), 0)
         history = messages[: first and messages[0]["role"] in _SYSTEM] + messages[first:index]

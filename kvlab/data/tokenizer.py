@@ -64,6 +64,7 @@ def first_tokens(tokenizer: Tokenizer, pieces: Iterable[str], count: int) -> lis
     takes hundreds of bytes a character, so past `_STRETCH` characters the text that is done with is let go.
     """
     done: list[int] = []
+    shared: dict[int, int] = {}  # one object for each id, in place of 32 bytes a token
     held: list[str] = []
     size, skip, goal = 0, 0, min(2 * (count + MARGIN), _STRETCH)  # `done` has the first `skip` tokens of `held`
     before: list[int] = []
@@ -80,7 +81,7 @@ def first_tokens(tokenizer: Tokenizer, pieces: Iterable[str], count: int) -> lis
                 cut = max(0, goal - len(decode(tokenizer, ids[-3 * _SEAM :])))
                 again = encode(tokenizer, held[0][cut:goal])
                 if again[-2 * _SEAM :] == ids[-2 * _SEAM :]:
-                    done += ids[:-_SEAM]
+                    done += (shared.setdefault(token, token) for token in ids[:-_SEAM])
                     held, size, skip, before, goal = [held[0][cut:]], size - cut, len(again) - _SEAM, [], _STRETCH
                     continue
             before, goal = ids, goal + goal // 2
