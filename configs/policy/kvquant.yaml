@@ -16,7 +16,7 @@ rules:
       name: pre_rope
       inner:
         name: channel_range
-        coverage: 0.99
+        coverage: null  # 1 - policy.outliers, as both come from the authors' sparsity_threshold
         inner:
           name: join_heads
           inner:

@@ -62,6 +62,13 @@ def test_keys_and_values_may_differ_in_width(name):
         assert 0.003 < nmse(pages, coded.values).max() < 0.012
 
 
+@pytest.mark.parametrize(
+    ("overrides", "coverage"), [("", 0.99), ("policy.outliers=0.001", 0.999), ("policy.outliers=0.05", 0.95)]
+)
+def test_kvquants_ranges_leave_out_as_many_values_as_it_keeps_apart(overrides, coverage):
+    assert preset("kvquant", overrides).rules[0].codec.inner.coverage == coverage
+
+
 def test_kvquant_copes_with_a_key_bias_that_rope_turns():
     noise = normal(1, 2, 256, 64)
     k = ROPE.apply(noise + 100 * (torch.arange(64) % 16 == 0), torch.arange(256)[None])

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from kvlab.codecs.base import Parts, Sample, Site
 from kvlab.codecs.wrapper import Wrapper
-from kvlab.errors import require
+from kvlab.codecs.wrappers.outliers import Outliers
+from kvlab.errors import InputError, require
 from kvlab.numerics.rope import Rope
 
 
@@ -15,19 +16,29 @@ from kvlab.numerics.rope import Rope
 class ChannelRange(Wrapper):
     """Maps the central `coverage` of each channel's calibration values to -1 .. 1. It clips nothing itself.
 
+    A `coverage` of None is what the `outliers` inside it leave.
     Tables: `midpoints` and `radii`, `[heads, 1, channels]`.
     """
 
     name = "channel_range"
     added_traits = ("calibrated",)
 
-    coverage: float = 0.99
+    coverage: float | None = 0.99
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.coverage is None:
+            inner = self.inner
+            while isinstance(inner, Wrapper) and not isinstance(inner, Outliers):
+                inner = inner.inner
+            if not isinstance(inner, Outliers):
+                raise InputError("coverage: null needs an outliers codec inside it. Give a number.")
+            object.__setattr__(self, "coverage", 1 - inner.share)
+        assert self.coverage is not None
         require(0 < self.coverage <= 1, f"coverage must be above 0 and at most 1, not {self.coverage}.")
 
     def fit(self, sample: Sample, site: Site) -> dict[str, Tensor]:
+        assert self.coverage is not None
         tokens = sample.values.detach().permute(1, 3, 0, 2).flatten(2)  # [heads, channels, all tokens]
         rank = 1 + round((1 - self.coverage) / 2 * (tokens.shape[-1] - 1))
         low, high = (tokens.topk(rank, largest=top).values[:, None, :, -1].float() / 2 for top in (False, True))
