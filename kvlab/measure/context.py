@@ -197,7 +197,8 @@ class Context:
         For a figure that is worked out from those numbers, add `source_hash()`.
         """
         sources, backend = source_hash(without=_NOT_IN_A_TRACE), self.settings.backend
-        return hash_json([self.model_hash, backend.dtype, backend.describe(), versions(), sources, *more])[:32]
+        model = self.model_hash, self.settings.model.settings_hash()
+        return hash_json([model, backend.dtype, backend.describe(), versions(), sources, *more])[:32]
 
 
 def corpus_hash(corpus: Corpus) -> str:

@@ -22,7 +22,7 @@ _NOTABLE_SHARE, _NOTABLE_KL = 0.1, 1e-4
 
 
 def idle_options(settings: Settings, plan: Plan) -> list[str]:
-    reasons = {}
+    reasons: dict[str, str] = {}
     stored = {kind for group, _ in plan.stages() for kind in group.kinds}
     for kind in set(KINDS) - stored:
         keys = [f"policy.{name}" for name in (kind.lower(), f"{kind.lower()}_bits", f"type_{kind.lower()}")]
