@@ -16,6 +16,7 @@ from kvlab.jobs.launch import launch
 from kvlab.measure.context import Shared
 from kvlab.results.load import Results, load
 from kvlab.results.publish import publish, write_report
+from kvlab.results.report.terminal import summary_text
 from kvlab.results.store import rebuild
 from kvlab.runners.report import Report
 
@@ -56,7 +57,8 @@ def run_command(arguments: Sequence[str], multirun: bool = False) -> SweepResult
     done = [(job, each) for job, each in zip(jobs, statuses, strict=True) if each.status in ("ok", "skipped")]
     blocks = [each.text for _, each in done if each.text]
     if any(job.runner.tabulated for job in jobs):
-        blocks = [repr(results), *blocks, _where(out, publish(out))]
+        table = summary_text(results.rankings, results.failures, {each.job for each in statuses})
+        blocks = [table, *blocks, _where(out, publish(out))]
     rows = results.summary.set_index("job")
     breaches = [breach for job, each in done for breach in job.gate.breaches(rows.loc[[each.job]].iloc[0])]
     return SweepResult(results, "\n\n".join(blocks), statuses, breaches)

@@ -16,6 +16,7 @@ from hydra.version import VersionBase
 from omegaconf.errors import OmegaConfBaseException
 
 import kvlab
+from kvlab.config.interpolation import escaped, text_in_file
 from kvlab.errors import InputError
 from kvlab.files.disk import user_path
 from kvlab.files.text import read_text
@@ -23,6 +24,7 @@ from kvlab.files.yaml import read_yaml
 
 GROUPS = ("model", "data", "mode", "policy", "backend", "runner", "experiment")
 PRIMARY = "kvlab"
+GRID = "hydra.sweeper.params"
 UNREADABLE = "_unreadable"
 
 
@@ -65,7 +67,9 @@ def config_loader() -> Iterator[ConfigLoader]:
             for name, path in options(group).items():
                 # A faulty file matters only if it is chosen: the folder may belong to another project.
                 try:
-                    store.store(name, _read_policy(path) if group == "policy" else _read(path), group, package)
+                    content = _read_policy(path) if group == "policy" else _read(path)
+                    content = escaped(content, _text_or_grid, "" if package == "_global_" else group)
+                    store.store(name, content, group, package)
                 except (InputError, OmegaConfBaseException) as error:
                     cause = str(error) if isinstance(error, InputError) else f"{path}: {str(error).splitlines()[0]}"
                     store.store(name, {UNREADABLE: cause.replace("${", "$ {")}, group, "_global_")
@@ -86,6 +90,10 @@ def _loader() -> ConfigLoader:
     finally:
         GlobalHydra.set_instance(theirs)
         VersionBase.set_instance(version)
+
+
+def _text_or_grid(key: str, text: str) -> bool:
+    return text_in_file(key.removeprefix(f"{GRID}."), text)
 
 
 def _read(path: Path) -> dict[str, Any]:

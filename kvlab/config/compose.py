@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any, cast
 
 from hydra.core.config_loader import ConfigLoader
@@ -14,7 +15,16 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from kvlab.config.catalogue import PRIMARY, UNREADABLE, config_loader, options
+from kvlab.config.catalogue import GRID, PRIMARY, UNREADABLE, config_loader, options
+from kvlab.config.interpolation import (
+    Config,
+    blaming_sources,
+    escaped,
+    literal,
+    reads_environment,
+    resolve,
+    text_in_file,
+)
 from kvlab.config.overrides import Setting, last_wins, parse
 from kvlab.errors import InputError, require
 from kvlab.files.disk import user_path
@@ -22,7 +32,6 @@ from kvlab.files.yaml import read_yaml
 from kvlab.policies.policy import Policy
 from kvlab.policies.registry import build_policy, policy_types
 
-Config = dict[str, Any]
 _CODEC_WIDTH = re.compile(r"(mode|policy\.(?P<kind>[kv]))(\.inner)*\.bits")
 NEED_A_MODEL = (
     "model",
@@ -43,6 +52,11 @@ class Composed:
     public: Config  # the same, but with references to the environment left unresolved; this one is saved
     uses_mode: bool
     choices: Mapping[str, str]
+    raw_policy: Config  # unresolved
+
+    def build_policy(self) -> Policy:
+        with blaming_sources(self.raw_policy):
+            return build_policy(self.config["policy"])
 
     def check_effect(self, key: str, used: Sequence[str]) -> None:
         """Refuse a `key` that changes nothing in a job that reads the top-level keys `used`."""
@@ -87,8 +101,15 @@ class Composer:
             Config, OmegaConf.to_container(OmegaConf.masked_copy(merged, [str(k) for k in merged if k != "hydra"]))
         )
 
+    def grid(self, settings: Sequence[Setting]) -> Config:
+        """The overrides that an experiment sweeps over, by key."""
+        whole: Any = OmegaConf.to_container(self.merged(settings))
+        params = whole["hydra"]["sweeper"].get("params")
+        require(isinstance(params, dict | None), f"{GRID} must map each key to its values, as in mode.bits: 2,4.")
+        return resolve(whole, GRID) if params else {}
+
     def compose(self, settings: Sequence[Setting]) -> Composed:
-        raw = self.raw(settings)
+        raw = self.raw(settings) | {"variants": None}  # they are overrides, and any that apply are among `settings`
         choices = {str(group): str(name) for group, name in self.merged(settings).hydra.runtime.choices.items()}
         if isinstance(raw.get("mode"), str):  # an experiment's `mode: t3`, which the label must show
             choices["mode"] = raw["mode"]
@@ -111,12 +132,13 @@ class Composer:
                 _set(raw, setting)
         _require_names(raw, "")
         mentions = json.dumps(raw["policy"], default=str)
-        config, public = resolve(raw), resolve(_hide_environment(raw))
+        config, hidden = resolve(raw), escaped(raw, reads_environment)
+        public = copy.deepcopy(config) if hidden == raw else resolve(hidden)
         for each in (config, public):
             each["policy"] = _without_parameters(each["policy"], mentions)
-        return Composed(config, public, "${mode" in mentions, choices)
+        return Composed(config, public, "${mode" in mentions, choices, raw["policy"])
 
-    def policy(self, arguments: Sequence[str]) -> Config:
+    def policy(self, arguments: Sequence[str]) -> Composed:
         """The policy that overrides of `policy` and `mode` give."""
         axes = [parse(argument, multirun=False) for argument in arguments]
         settings = last_wins([axis[0] for axis in axes])
@@ -125,12 +147,12 @@ class Composer:
         composed = self.compose(settings)
         for setting in settings:
             composed.check_effect(setting.key, ("policy", "mode"))
-        return composed.config["policy"]
+        return composed
 
 
 def compose_policy(arguments: Sequence[str]) -> Policy:
     with config_loader() as loader:
-        return build_policy(Composer(loader).policy(arguments))
+        return Composer(loader).policy(arguments).build_policy()
 
 
 def _turn(setting: Setting) -> tuple[bool, int]:
@@ -146,9 +168,9 @@ def _policy_file(raw: Config) -> Config:
     overlay = dict(raw["policy"])
     require(overlay.pop("path"), "policy=file needs a file. Add policy.path=FILE.")
     path = user_path(str(resolve(raw)["policy"]["path"]))
-    policy = {"name": path.stem, **read_yaml(path)}
+    policy = {"name": literal(path.stem), **escaped(read_yaml(path), text_in_file, "policy")}
     if isinstance(policy.get("tables"), str):
-        policy["tables"] = str(path.parent / user_path(policy["tables"]))
+        policy["tables"] = str(Path(literal(str(path.parent))) / user_path(policy["tables"]))
     return policy | overlay
 
 
@@ -180,30 +202,13 @@ def _place(node: Any, name: str, setting: Setting) -> Any:
     return name
 
 
-def resolve(raw: Config, key: str = "") -> Config:
-    """`raw`, or its part under the dotted `key`, with the interpolations resolved."""
-    try:
-        part = OmegaConf.select(OmegaConf.create(raw), key)
-        return cast(Config, OmegaConf.to_container(part, resolve=True, throw_on_missing=True))
-    except (OmegaConfBaseException, RecursionError) as error:
-        raise InputError(f"Cannot resolve '{getattr(error, 'full_key', '')}': {str(error).splitlines()[0]}") from None
-
-
 def _require_names(value: Any, where: str) -> None:
     """Refuse a mapping that mixes names with the numbers or booleans that YAML makes of keys such as 0 and on."""
-    if isinstance(value, dict) and any(isinstance(key, str) for key in value) and where != "variants.":
+    if isinstance(value, dict) and any(isinstance(key, str) for key in value):
         for key in value:
             require(isinstance(key, str), f"Unknown key '{where}{key}'. Remove it, or put a name in quotes.")
     for key, item in value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ()):
         _require_names(item, f"{where}{key}.")
-
-
-def _hide_environment(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _hide_environment(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_hide_environment(item) for item in value]
-    return value.replace("${", "\\${") if isinstance(value, str) and "oc.env:" in value else value
 
 
 def _without_parameters(policy: Config, mentions: str) -> Config:

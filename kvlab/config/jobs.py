@@ -9,7 +9,8 @@ from typing import Any
 
 from kvlab.codecs.specs import build_codec
 from kvlab.config.catalogue import options
-from kvlab.config.compose import NEED_A_MODEL, Composed, Composer, Config
+from kvlab.config.compose import NEED_A_MODEL, Composed, Composer
+from kvlab.config.interpolation import Config
 from kvlab.config.overrides import Setting, parse_variant
 from kvlab.errors import explained, require, suggest
 from kvlab.files.disk import hash_json
@@ -17,7 +18,6 @@ from kvlab.jobs.job import Job, JobMetadata, Runner
 from kvlab.measure.settings import Settings
 from kvlab.options import build, convert
 from kvlab.plugins import named_classes
-from kvlab.policies.registry import build_policy
 from kvlab.results.gate import Gate
 
 ALWAYS = ("runner", "backend", "out", "label", "force", "gate", "experiment", "variants", "extra")
@@ -63,26 +63,27 @@ def make_job(
         force=convert(config.get("force", False), bool, "force"),
         named=bool(config.get("label")),
     )
-    return _build(config, _presets(composer, config), out, given, metadata)
+    return _build(composed, _presets(composer, config), out, given, metadata)
 
 
 def _build(
-    config: Config, presets: Mapping[str, Config], out: Path, given: tuple[str, ...], metadata: JobMetadata
+    composed: Composed, presets: Mapping[str, Composed], out: Path, given: tuple[str, ...], metadata: JobMetadata
 ) -> Job:
+    config = composed.config
     name = config["runner"]
     own = convert(config.get(name) or {}, dict[Any, Any], name)
     if "presets" in own:
         own["presets"] = []
         for text, preset in presets.items():
             with explained(after=f" (In the preset '{text}'.)"):
-                own["presets"].append(replace(build_policy(preset), name=text))
-    runner, parts = build(runner_class(name), own, name), {"policy": build_policy(config["policy"]), "out": out}
+                own["presets"].append(replace(preset.build_policy(), name=text))
+    runner, parts = build(runner_class(name), own, name), {"policy": composed.build_policy(), "out": out}
     settings = build(Settings, {key: config[key] for key in _JOB_KEYS if key in config} | parts | {"given": given}, "")
     gate = convert(config.get("gate") or {}, Gate, "gate")
-    return Job(runner, settings, gate, metadata, partial(_build, config, presets, out, given, metadata))
+    return Job(runner, settings, gate, metadata, partial(_build, composed, presets, out, given, metadata))
 
 
-def _presets(composer: Composer, config: Config) -> dict[str, Config]:
+def _presets(composer: Composer, config: Config) -> dict[str, Composed]:
     """The policies that the runner's `presets` names by their overrides."""
     name, presets = config["runner"], {}
     own = convert(config.get(name) or {}, dict[Any, Any], name)

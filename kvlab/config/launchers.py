@@ -9,8 +9,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from kvlab.config.compose import resolve
-from kvlab.config.overrides import literal
+from kvlab.config.interpolation import literal, resolve
 from kvlab.errors import InputError, require, suggest
 from kvlab.files.disk import run_name
 from kvlab.jobs.job import Job

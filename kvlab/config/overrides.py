@@ -4,18 +4,22 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, islice
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Transformer
+from hydra.core.override_parser.types import Quote, QuotedString, RangeSweep, Transformer
 from hydra.errors import HydraException
 
 from kvlab.config.catalogue import GROUPS, options
-from kvlab.errors import InputError, require, suggest
+from kvlab.config.interpolation import TEXT, escaped, literal
+from kvlab.errors import InputError, accepted, require, suggest
 from kvlab.files.disk import user_path
+from kvlab.files.yaml import MAX_YAML_DEPTH
 
+MAX_JOBS = 10_000
 _OVERRIDE = re.compile(r"(\+{0,2}|~)([A-Za-z_][\w./@-]*)(?:=(.*))?", re.DOTALL)
-_NEVER_SWEPT = re.compile(r"out|label|.*\.prompt")
+_QUOTED = r""" '(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*" """.strip()
 _PATH = re.compile(r"trace|extra|model\.name|model\.revision|.*\.(path|field|tables|reference)")
 _WITHOUT_KEYS = ("experiment", "extra", "label")
 _PATH_LIST = ("report.folders",)
@@ -58,17 +62,21 @@ def parse(argument: str, multirun: bool = True) -> list[Setting]:
         return [Setting(key, None, argument, delete=True)]
     if key in GROUPS:
         names = _grammar(key, text) if text.startswith(("choice(", "'", '"')) else _split(text, multirun=True)
+        check_job_count(len(names), key)
         return [_choice(key, str(name)) for name in names]
     if text != "null" and not _is_quoted(text):
         if key in _PATH_LIST:
             whole = user_path(text).exists()
             paths = [text] if whole else [item.strip().strip("'\"") for item in text.strip("[]").split(",")]
             return [Setting(key, [literal(path) for path in paths], argument)]
-        if _NEVER_SWEPT.fullmatch(key) or _PATH.fullmatch(key):
-            values = _split(text, (multirun or key == "extra") and not _NEVER_SWEPT.fullmatch(key))
+        if key == "out" or _PATH.fullmatch(key):
+            values = _split(text, (multirun or key == "extra") and key != "out")
             return [Setting(key, literal(value), f"{key}={value}") for value in values]
-    values = _grammar(key, text)
-    return [Setting(key, value, f"{key}={text if len(values) == 1 else _spell(value)}") for value in values]
+    values = _texts(key, text, multirun) if TEXT.fullmatch(key) else _grammar(key, text)
+    return [
+        Setting(key, escaped(value, _is_text, key), f"{key}={text if len(values) == 1 else _spell(value)}")
+        for value in values
+    ]
 
 
 def parse_variant(overrides: Any, where: str) -> list[str]:
@@ -114,26 +122,48 @@ def _split(text: str, multirun: bool) -> list[str]:
     return [head + codec + name, *(_split(others, multirun) if others else [])]
 
 
+def _is_text(key: str, text: str) -> bool:
+    return TEXT.fullmatch(key) is not None
+
+
 def _is_quoted(text: str) -> bool:
     return len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
 
 
-def literal(text: str) -> str:
-    """`text`, escaped so that nothing in it is taken for an interpolation."""
-    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
+def _texts(key: str, text: str, multirun: bool) -> list[Any]:
+    """Text is as typed, unless it is in quotes, a list of prompts or, with -m, several texts in quotes or choice()."""
+    swept = multirun and re.fullmatch(rf"choice\(.*\)|(?:{_QUOTED})(?:,(?:{_QUOTED}))+", text, re.DOTALL)
+    listed = key == "generate.prompts" and text.startswith("[")
+    commas_escaped = key != "label" and text.count("\\,") == text.count(",") > 0 and accepted(_grammar, key, text)
+    as_hydra = text == "null" or re.fullmatch(_QUOTED, text, re.DOTALL) or swept or listed or commas_escaped
+    return _grammar(key, text) if as_hydra else [text]
 
 
 def _grammar(key: str, text: str) -> list[Any]:
+    bare = re.sub(_QUOTED, "", text, flags=re.DOTALL)
+    require(bare.count(",") < MAX_JOBS, f"{key} lists more than {MAX_JOBS:,} values, which is the limit.")
+    depths = accumulate((letter in "[{(") - (letter in "]})") for letter in bare)
+    require(max(depths, default=0) <= MAX_YAML_DEPTH, f"{key} is nested more than {MAX_YAML_DEPTH} levels deep.")
     try:
         override = OverridesParser.create().parse_override(f"{key}={text}")
+        value = override.value()
         if not override.is_sweep_override():
-            return [override.value()]
-        texts = list(override.sweep_iterator(Transformer.str)) if override.is_discrete_sweep() else []
-    except (HydraException, ValueError) as error:
-        cause = str(error).splitlines()[0]
+            return [value]
+        if isinstance(value, RangeSweep):
+            check_job_count(float((value.stop - value.start) / value.step) if value.step else 0, f"{key}={text}")
+        sweep = override.sweep_iterator(Transformer.str) if override.is_discrete_sweep() else iter(())
+        texts = [str(item) for item in islice(sweep, MAX_JOBS + 1)]
+    except InputError:
+        raise
+    except (HydraException, ValueError, ArithmeticError) as error:
+        cause = str(error).partition("\n")[0]
         raise InputError(f"Cannot read '{key}={text}': {cause}. Put the value in quotes if it is plain text.") from None
     require(texts, f"{key}={text} is not a list of values to sweep over. Use a,b,c or range(...).")
-    return [value for item in texts for value in _grammar(key, str(item))]
+    return [value for item in texts for value in ([int(item)] if item.isdecimal() else _grammar(key, item))]
+
+
+def check_job_count(count: float, what: str) -> None:
+    require(count <= MAX_JOBS, f"{what} makes more than {MAX_JOBS:,} jobs, which is the limit for one sweep. Split it.")
 
 
 def _spell(value: Any) -> str:
@@ -142,5 +172,5 @@ def _spell(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{_spell(item)}" for key, item in value.items()) + "}"
     if isinstance(value, str):
-        return value if re.fullmatch(r"[A-Za-z_][\w./-]*", value) else repr(value)
+        return value if re.fullmatch(r"[A-Za-z_][\w./-]*", value) else QuotedString(value, Quote.single).with_quotes()
     return "null" if value is None else str(value).lower()

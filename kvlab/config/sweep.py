@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 from kvlab.config.catalogue import options
 from kvlab.config.compose import Composer
 from kvlab.config.jobs import ALWAYS, default_label, make_job
-from kvlab.config.overrides import Setting, last_wins, parse, parse_variant
+from kvlab.config.overrides import Setting, check_job_count, last_wins, parse, parse_variant
 from kvlab.errors import explained, require
 from kvlab.files.disk import run_name
 from kvlab.files.yaml import read_yaml
@@ -34,7 +35,7 @@ def expand(composer: Composer, arguments: Sequence[str], multirun: bool, shared:
     require(sum(map(len, experiments)) <= 1, "Run one experiment at a time. Several can share one out=.")
     first = [axis[0] for axis in axes]
     raw = composer.raw(last_wins(first))
-    params = composer.merged(last_wins(first)).hydra.sweeper.get("params") or {}
+    params = composer.grid(last_wins(first))
     grid = [parse(f"{key}={value}") for key, value in params.items()]
     variants = raw.get("variants") or {"": None}
     if about_variants := [setting for axis in axes for setting in axis if setting.top == "variants"]:
@@ -53,11 +54,11 @@ def expand(composer: Composer, arguments: Sequence[str], multirun: bool, shared:
                 setting.top not in _OF_THE_SWEEP,
                 f"'{setting.key}' has no effect in a variant or a grid, as it holds for the whole sweep. Move it out.",
             )
-        points += _points(str(name), [*grid, *own], axes, _departures(own, axes))
+        points += _points(str(name), [*grid, *own], axes, _departures(own, axes), len(points))
     listed = [] if None in given else convert(raw.get("extra") or [], tuple[str, ...], "extra")
     for extra in [*(each for each in given if each is not None), *listed]:
         others = [axis for axis in [*grid, *axes] if _suits_any_policy(axis[0].key)]
-        points += _points("", [], [*others, *_extra(extra)], set())
+        points += _points("", [], [*others, *_extra(extra)], set(), len(points))
 
     out: Path | None = None
 
@@ -122,9 +123,12 @@ def _departures(variant: Axes, axes: Axes) -> set[str]:
     return {setting.key for setting in changed if setting.key in own or setting.top in ("mode", "policy")}
 
 
-def _points(name: str, defaults: Axes, axes: Axes, shown: set[str]) -> list[tuple[str, list[Setting], set[str]]]:
+def _points(
+    name: str, defaults: Axes, axes: Axes, shown: set[str], earlier: int
+) -> list[tuple[str, list[Setting], set[str]]]:
     by_key = {axis[0].key: axis for axis in [*defaults, *axes]}
     varying = shown | {key for key, axis in by_key.items() if len(axis) > 1}
+    check_job_count(earlier + math.prod(map(len, by_key.values())), "This command")
     return [(name, list(point), varying) for point in itertools.product(*by_key.values())]
 
 

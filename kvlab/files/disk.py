@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import json
+import logging
 import os
 import re
 import shutil
@@ -18,6 +19,7 @@ import psutil
 
 from kvlab.errors import JobError, require
 
+log = logging.getLogger(__name__)
 _DRAFT = re.compile(r"\.partial-([0-9a-f]{8})\.([0-9]{1,9})\.[0-9a-f]{8}-")
 
 
@@ -54,6 +56,12 @@ def remove(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
+
+
+def set_aside(path: Path) -> None:
+    """Rename a file of the user's that lies where one of kvlab's goes."""
+    aside = path.rename(path.with_stem(f"{path.stem}-kept-{hash_file(path)[:8]}"))
+    log.warning("%s was not as kvlab wrote it, so it is kept as %s.", path, aside.name)
 
 
 def _machine() -> str:
@@ -95,13 +103,17 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a hidden path at which to make a file or folder; it takes the place of `path` once the block ends."""
+def atomic(path: Path, tidy: bool = True) -> Iterator[Path]:
+    """Yield a hidden path at which to make a file or folder; it takes the place of `path` once the block ends.
+
+    `tidy` first clears the drafts that kills left beside it, which takes a listing of the folder.
+    """
     draft, old = draft_path(path), draft_path(path)
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            remove_abandoned(path.parent)
+            if tidy:
+                remove_abandoned(path.parent)
             yield draft
             if path.is_dir() and draft.is_dir():
                 path.rename(old)

@@ -11,7 +11,8 @@ from kvlab.files.text import read_text
 
 MAX_YAML_BYTES = 1 << 20
 MAX_YAML_DEPTH = 32
-MAX_YAML_VALUES = 200_000  # with aliases expanded
+MAX_YAML_VALUES = 100_000  # with aliases expanded
+_LETTERS_A_VALUE = 100
 
 
 class _Loader(yaml.SafeLoader):
@@ -47,6 +48,11 @@ _Loader.add_implicit_resolver(f"{_TAG}float", re.compile(_FLOAT), list("-+.01234
 _Loader.add_constructor(f"{_TAG}int", lambda _, node: int(node.value))
 
 
+def weight(value: object) -> int:
+    """How many values one counts as against the limit: a long text, as several."""
+    return 1 + (len(value) // _LETTERS_A_VALUE if isinstance(value, str) else 0)
+
+
 def _check_limits(text: str) -> None:
     """Measure the document from the parser's events, before anything recursive or exponential is built."""
     anchors: dict[str | None, tuple[int, int]] = {}  # the values under each, and its height
@@ -64,8 +70,8 @@ def _check_limits(text: str) -> None:
             anchor, before, depth = open_.pop()
             anchors[anchor] = (values - before, depth - len(open_))
         elif isinstance(event, yaml.ScalarEvent):
-            anchors[event.anchor] = (1, 0)
-            values += 1
+            anchors[event.anchor] = (weight(event.value), 0)
+            values += weight(event.value)
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor in anchors:
                 values, depth = values + anchors[event.anchor][0], depth + anchors[event.anchor][1]

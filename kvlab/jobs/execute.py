@@ -1,6 +1,5 @@
 """Running one job and writing its results, whether it succeeds or fails."""
 
-import logging
 import platform
 import shutil
 import tempfile
@@ -15,7 +14,7 @@ import torch
 
 from kvlab.codecs.specs import user_sources
 from kvlab.errors import InputError, JobError
-from kvlab.files.disk import atomic, hash_file, hash_json, is_disk_full
+from kvlab.files.disk import atomic, hash_file, hash_json, is_disk_full, set_aside
 from kvlab.files.text import read_json
 from kvlab.jobs.job import Job
 from kvlab.measure.context import Context, Shared, source_hash, versions
@@ -23,9 +22,8 @@ from kvlab.measure.evaluation import possible_measures
 from kvlab.measure.outcome import Outcome
 from kvlab.measure.reference import measures_bf16
 from kvlab.models.backend import is_out_of_memory
+from kvlab.results.intervals import interval_remarks
 from kvlab.results.store import amend_summary, finished, locked, write_job
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -70,14 +68,14 @@ def execute(job: Job, record: Mapping[str, Any], shared: Shared) -> JobStatus:
             _commit(settings.out, name, row, outcomes, record)
     except Exception as error:
         return fail(job, record, error, time.perf_counter() - started)
-    return JobStatus(name, "ok", _deliver(settings.out, name))
+    return JobStatus(name, "ok", outcomes[0].text)
 
 
 def skip(job: Job, name: str) -> JobStatus:
     out, metadata = job.settings.out, job.metadata
     if metadata.named:
         amend_summary(out, name, label=metadata.label, overrides=metadata.overrides, command=metadata.command)
-    return JobStatus(name, "skipped", _deliver(out, name))
+    return JobStatus(name, "skipped", str(_record(out, name).get("text", "")))
 
 
 def fail(job: Job, record: Mapping[str, Any], error: Exception, seconds: float | None) -> JobStatus:
@@ -107,31 +105,32 @@ def _commit(out: Path, name: str, row: dict[str, Any], outcomes: Sequence[Outcom
     for number, outcome in reversed(list(enumerate(outcomes))):
         suffix = f"-{number}" if number else ""
         summary = {**row, "settings": row["settings"] + suffix, **outcome.summary}
+        if missing := interval_remarks(summary):
+            summary["remarks"] = [*summary.get("remarks", ()), *missing]
         notes = {"text": outcome.text, "exports": list(outcome.exports)}
         write_job(out, name + suffix, summary, outcome.tables, record | notes, outcome.exports)
 
 
-def _deliver(out: Path, name: str) -> str:
-    """Copy a finished job's exports to `out`, and give what it has to say."""
-    folder = out / "jobs" / name
+def _record(out: Path, name: str) -> dict[str, Any]:
     with locked(out):
-        record = read_json(folder / "job.json")
-        for export in record.get("exports", ()):
-            _backup_if_modified(out / Path(export).name)
-            with atomic(out / Path(export).name) as draft:
-                shutil.copyfile(folder / Path(export).name, draft)
-    return str(record.get("text", ""))
+        return read_json(out / "jobs" / name / "job.json")
 
 
-def _backup_if_modified(path: Path) -> None:
-    """Move a file out of an export's way, unless some job still holds a copy of it."""
-    if not path.is_file():
-        return
-    digest = hash_file(path)
-    copies = (copy for kept in ("jobs", "superseded") for copy in (path.parent / kept).glob(f"*/{path.name}"))
-    if digest not in map(hash_file, copies):
-        aside = path.rename(path.with_stem(f"{path.stem}-{digest[:8]}"))
-        log.warning("%s was not as any job here wrote it, so it is kept as %s.", path, aside.name)
+def deliver(out: Path, statuses: Sequence[JobStatus]) -> None:
+    """Copy the finished jobs' exports to `out`. Of several with one name, the last job's wins."""
+    with locked(out):
+        folders = [out / "jobs" / each.job for each in statuses if each.status in ("ok", "skipped")]
+        latest = {
+            Path(export).name: folder
+            for folder in filter(Path.is_dir, folders)  # another sweep may have superseded one
+            for export in read_json(folder / "job.json").get("exports", ())
+        }
+        for name, folder in latest.items():
+            copies = (copy for kept in ("jobs", "superseded") for copy in (out / kept).glob(f"*/{name}"))
+            if (out / name).is_file() and hash_file(out / name) not in map(hash_file, copies):
+                set_aside(out / name)
+            with atomic(out / name) as draft:
+                shutil.copyfile(folder / name, draft)
 
 
 def _explain(error: Exception, job: Job) -> str:

@@ -13,14 +13,15 @@ import psutil
 
 from kvlab.errors import InputError, JobError, explained, require
 from kvlab.files.disk import remove
-from kvlab.jobs.execute import JobStatus, execute, fail, inspect, job_name, skip
+from kvlab.jobs.execute import JobStatus, deliver, execute, fail, inspect, job_name, skip
 from kvlab.jobs.job import Job
 from kvlab.jobs.launchers import Launcher, Needs
 from kvlab.jobs.worker import Worker
 from kvlab.measure.context import Shared
 from kvlab.models.backend import Backend
 from kvlab.models.loading.placement import free_memory
-from kvlab.results.store import check_landing, finished, finished_by_inputs
+from kvlab.results.store import check_landing, finished, finished_as
+from kvlab.results.target import check_writable
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +37,12 @@ def launch(jobs: Sequence[Job], shared: Shared, launcher: Launcher | None) -> li
             records.append(inspect(job, shared))
         if launcher is None or not launcher.remote:
             job.settings.backend.resolve()
-    if launcher is not None:
-        return _Sweep(jobs, records, shared, launcher).run()
+    statuses = _Sweep(jobs, records, shared, launcher).run() if launcher else _run_here(jobs, records, shared)
+    deliver(jobs[0].settings.out, statuses)
+    return statuses
+
+
+def _run_here(jobs: Sequence[Job], records: list[dict[str, Any]], shared: Shared) -> list[JobStatus]:
     statuses = []
     for number, (job, record) in enumerate(zip(jobs, records, strict=True), 1):
         log.info("[%d/%d] %s", number, len(jobs), job.metadata.label)
@@ -54,12 +59,13 @@ class _Sweep:
         self.jobs, self.records, self.shared, self.launcher = jobs, records, shared, launcher
         self.statuses: dict[int, JobStatus] = {}
         self.out, self.logs, self.keep_logs = jobs[0].settings.out, launcher.logs, False
+        self.had_logs = self.logs.parent.exists()
 
     def run(self) -> list[JobStatus]:
         groups: dict[Needs, list[int]] = {}
-        landed = finished_by_inputs(self.out) if self.launcher.remote else {}
+        check_writable(self.out, "logs")
         for number, job in enumerate(self.jobs):
-            needs, name = self._needs(job.settings.backend), self._landed_as(number, landed)
+            needs, name = self._needs(job.settings.backend), self._landed_as(number)
             if name and job.may_skip:
                 self._note(number, skip(job, name))
             else:
@@ -88,11 +94,11 @@ class _Sweep:
         found = not self.launcher.remote and backend.resolve().type == "cuda"
         return Needs(max(backend.gpus, int(found)), backend.threads)
 
-    def _landed_as(self, number: int, landed: dict[str, str]) -> str | None:
+    def _landed_as(self, number: int) -> str | None:
         """The name under which a job has finished. A cluster's devices are unknown here, so any of them will do."""
         record = self.records[number]
         if self.launcher.remote:
-            return landed.get(record["inputs"])
+            return finished_as(self.out, self.jobs[number].metadata.settings_hash, record["inputs"])
         name = job_name(record, self.jobs[number].settings.backend.describe())
         return name if finished(self.out, name) else None
 
@@ -139,7 +145,7 @@ class _Sweep:
     def _record_crash(self, number: int, cause: BaseException | None) -> JobStatus:
         """Write a `failed` row for a job that could not write its own."""
         job, backend = self.jobs[number], self.jobs[number].settings.backend
-        if job.may_skip and (name := self._landed_as(number, finished_by_inputs(self.out))):
+        if job.may_skip and (name := self._landed_as(number)):
             return replace(skip(job, name), status="ok")  # it finished, and only its status was lost
         if isinstance(cause, InputError | JobError):
             error: Exception = cause
@@ -164,8 +170,9 @@ class _Sweep:
         # submitit's pickles hold resolved configs, so they may hold values from the environment.
         for path in [*self.logs.rglob("*.pkl"), *self.logs.glob("*.status")] if self.keep_logs else [self.logs]:
             remove(path)
-        with suppress(OSError):  # it holds other logs
-            self.logs.parent.rmdir()
+        if not self.had_logs:
+            with suppress(OSError):  # it holds other logs
+                self.logs.parent.rmdir()
 
 
 def _cores() -> int:

@@ -44,7 +44,7 @@ class Worker:
         try:
             for number, rebuild in batch.items():
                 status = _run(rebuild(), _shared(self.folder))
-                with atomic(self.folder / f"{number}.status") as draft:
+                with atomic(self.folder / f"{number}.status", tidy=False) as draft:
                     draft.write_bytes(pickle.dumps(status))
         except (InputError, JobError) as error:
             return error
@@ -58,8 +58,8 @@ class Worker:
 
     def status(self, number: int) -> JobStatus | None:
         path = self.folder / f"{number}.status"
-        # Listed rather than opened, as NFS may remember that the file was missing.
-        return pickle.loads(path.read_bytes()) if path in self.folder.iterdir() else None
+        # Listed too, as NFS may remember that the file was missing.
+        return pickle.loads(path.read_bytes()) if path.exists() or path in self.folder.iterdir() else None
 
 
 @lru_cache(maxsize=1)

@@ -36,9 +36,9 @@ class Folders:
         if name not in SCHEMAS and name not in self.table_names:
             raise InputError(f"These results have no table '{name}'. {suggest(name, {*SCHEMAS, *self.table_names})}")
         wanted = None if columns is None else list(dict.fromkeys(["job", *columns]))
-        pieces = []
+        pieces, chosen = [], set(self.home if jobs is None else jobs)
         for path in self.paths:
-            mine = [job for job, home in self.home.items() if home == path and (jobs is None or job in jobs)]
+            mine = [job for job, home in self.home.items() if home == path and job in chosen]
             if name in self._held[path]:
                 piece = read_table(path / f"{name}.parquet", wanted)
                 keep = pc.is_in(piece["job"].cast(pa.string()), pa.array(mine, pa.string()))

@@ -1,13 +1,18 @@
 """95% intervals of a mean over scored tokens, by a seeded block bootstrap."""
 
 import math
+from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 _SEED = 0
 _RESAMPLES = 2000
+# No resample leaves the range of the windows' means, and n of those lie all to one side of the truth with a chance of
+# 2 / 2**n or more. That is under 5% from six on.
+_FEWEST_WINDOWS = 6
 _NORMAL = 1.959964
 # The series in `_student` is too short for the fewest degrees of freedom.
 _STUDENT = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}
@@ -18,7 +23,7 @@ def mean_interval(values: ArrayLike, windows: ArrayLike, by_window: bool = False
 
     Neighbouring tokens err together, so what is resampled is blocks of about sqrt(tokens) that never cross a window's
     end, or whole windows if `by_window`. The resamples depend on `windows` alone: intervals on one text are paired.
-    With one unit, or a value that is not finite, there is no interval and both ends are NaN.
+    With one block, too few whole windows or a value that is not finite, there is no interval and both ends are NaN.
     """
     values, windows = np.asarray(values, dtype=np.float64), np.asarray(windows)
     if values.ndim != 1 or values.shape != windows.shape:
@@ -28,7 +33,7 @@ def mean_interval(values: ArrayLike, windows: ArrayLike, by_window: bool = False
     order = np.argsort(windows, kind="stable")
     starts = _unit_starts(np.unique(windows, return_counts=True)[1], by_window)
     units = len(starts)
-    if units < 2:
+    if units < (_FEWEST_WINDOWS if by_window else 2):
         return math.nan, math.nan
     sums, sizes = np.add.reduceat(values[order], starts), np.diff(starts, append=len(values))
     draws = _draws(units)
@@ -37,7 +42,18 @@ def mean_interval(values: ArrayLike, windows: ArrayLike, by_window: bool = False
     # Percentiles of few units cover too little, for the reasons that Student's t is wider than the normal.
     stretch = math.sqrt(units / (units - 1)) * _student(units - 1) / _NORMAL
     low, high = mean - stretch * max(mean - low, 0), mean + stretch * max(high - mean, 0)
-    return float(min(max(low, values.min()), mean)), float(max(min(high, values.max()), mean))
+    seen = sums / sizes if by_window else values
+    return float(min(max(low, seen.min()), mean)), float(max(min(high, seen.max()), mean))
+
+
+def interval_remarks(summary: Mapping[str, Any]) -> list[str]:
+    """Why a job's summary has no intervals, if whole windows were to be resampled."""
+    if summary.get("resample") != "window" or not math.isnan(summary.get("kl_low", 0)):
+        return []
+    return [
+        f"There are no intervals or ties: they resample whole conversations or prompts, and need {_FEWEST_WINDOWS} or "
+        "more. Raise data.windows, or give more prompts."
+    ]
 
 
 def _unit_starts(lengths: NDArray[np.int64], by_window: bool) -> NDArray[np.int64]:

@@ -1,5 +1,6 @@
 """`kvlab.load`: result folders as data frames, comparisons, tables for papers and plots."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,8 @@ from kvlab.results.report.terminal import summary_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_FORMULA = re.compile(r"[\t\r]|\s*[-+=@\uff0d\uff0b\uff1d\uff20]")
 
 
 def load(*folders: Path | str) -> "Results":
@@ -107,7 +110,7 @@ class Results:
             frame = self._rows([*ranked, *(row["job"] for row in self.failures)])
         else:
             frame = self.table(table)
-        return _save(frame.to_csv(index=False, lineterminator="\n"), path)
+        return _save(_csv(frame), path)
 
     def to_latex(self, path: Path | str | None = None) -> str:
         """A booktabs `tabular` for each protocol, also written to `path` if given."""
@@ -154,6 +157,18 @@ class Results:
         from kvlab.results.report.markup import render
 
         return render("notebook.html", results=self)
+
+
+def _csv(frame: pd.DataFrame) -> str:
+    """Text that a spreadsheet would take for a formula gets an apostrophe before it."""
+
+    def inert(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+    texts = {name: frame[name].map(inert) for name in frame.select_dtypes(exclude=["number", "bool"])}
+    # The writer quotes only the line ends that it writes itself, and a bare carriage return would start a row.
+    pieces = frame.assign(**texts).to_csv(index=False, lineterminator="\r\n").split('"')
+    return '"'.join(piece if quoted % 2 else piece.replace("\r\n", "\n") for quoted, piece in enumerate(pieces))
 
 
 def _save(text: str, path: Path | str | None) -> str:

@@ -1,5 +1,6 @@
 """Jobs of one protocol, best first, with their Pareto front and their ties."""
 
+import re
 from collections.abc import Container, Sequence
 from functools import cached_property
 from itertools import product
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kvlab.files.disk import hash_json
 from kvlab.results.folders import Folders
 from kvlab.results.paired import difference, same_tokens
 from kvlab.results.tables import EXACT_AGES, SCHEMAS
@@ -48,9 +50,18 @@ class Ranking:
         # Rounded, or a last-digit difference between equal sizes would put the worse job on the front too.
         bits, error = jobs[self.bits].to_numpy(float).round(9), jobs[self.measure].to_numpy(float)
         runs = np.isfinite(bits) & np.isfinite(error) & ~jobs["declared"].to_numpy(bool)
-        no_worse = (bits[:, None] <= bits) & (error[:, None] <= error)
-        better = (bits[:, None] < bits) | (error[:, None] < error)
-        return runs & ~(no_worse & better)[runs].any(axis=0)
+        front, least = set(), np.inf
+        for point in sorted(zip(bits[runs], error[runs], strict=True)):
+            if point[1] < least:
+                front.add(point)
+                least = point[1]
+        return runs & np.array([point in front for point in zip(bits, error, strict=True)])
+
+    @property
+    def tag(self) -> str:
+        """The protocol's short name, fit for a file's: the start of its hash."""
+        hashed = re.match(r"[0-9a-f]{8}", self.protocol)
+        return hashed[0] if hashed else hash_json([self.protocol, self.title])[:8]
 
     @cached_property
     def rows(self) -> list[Row]:

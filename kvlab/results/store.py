@@ -1,10 +1,10 @@
 """A result folder: each job lands whole in `jobs/JOB/`, and the top-level tables are rebuilt from those folders."""
 
 import json
-import os
+import re
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,46 +13,36 @@ import pyarrow as pa
 from filelock import FileLock
 
 from kvlab.errors import InputError, require
-from kvlab.files.disk import atomic, remove, remove_abandoned, writing
+from kvlab.files.disk import atomic, remove, remove_abandoned, run_name, set_aside, writing
 from kvlab.files.text import read_json
-from kvlab.results.tables import SCHEMAS, common_schema, conform, open_table, read_table, table_names, write_table
+from kvlab.results.tables import (
+    SCHEMAS,
+    common_schema,
+    conform,
+    has_version,
+    listed_tables,
+    open_table,
+    read_table,
+    table_names,
+    write_table,
+)
+from kvlab.results.target import check_out, check_writable
 
 # Everything these match is written under the lock, so whoever holds it sees only what killed writers left.
 _LEFTOVERS = ("jobs/.partial-*", ".partial-*.parquet", ".partial-*-report.html", "plots/.partial-*")
 _JOINERS = {"remarks": "\n", "engine_checked": "\n", "runs_on": ", "}
-
-
-def check_folder(out: Path) -> None:
-    """Refuse an `out` that is a file or lies under one."""
-    nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
-    require(nearest.is_dir(), f"out={out} cannot be a folder, as {nearest} is a file. Choose another out=.")
-
-
-def check_out(out: Path) -> None:
-    """Refuse an `out` that is a file, or whose tables could not be rebuilt and so would be lost."""
-    check_folder(out)
-    names = table_names(out)
-    # Tables first: a job that starts beside this one makes jobs/ before it makes any table.
-    if names and not (out / "jobs").is_dir():
-        raise InputError(
-            f"{out} holds {names[0]}.parquet but no jobs/ folder to rebuild it from, so writing there would destroy "
-            "it. Choose another out=, or delete the folder."
-        )
+# A line for each job, with its settings, so that a job that lands need not open the others. It may list jobs that are
+# gone, and every run writes it afresh.
+_INDEX = "jobs/.index"
 
 
 def check_landing(out: Path) -> None:
     """Refuse, before any work, an `out` in which a finished job could not land."""
     check_out(out)
-    nearest = next(path for path in (out / "jobs", out, *out.absolute().parents) if path.exists())
-    writable = nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
-    require(writable, f"Results cannot be written in {nearest}. Choose another out=.")
-    with locked(out):
-        for folder in _job_folders(out):
-            require(
-                (folder / "summary.parquet").exists(),
-                f"{folder} has no summary.parquet, so it is not kvlab's job. Choose another out=, or move it away.",
-            )
-            _peek(folder)
+    check_writable(out, "jobs", "plots", "superseded")
+    if (out / "jobs").is_dir():
+        with locked(out):
+            _write_index(out)
 
 
 @contextmanager
@@ -80,9 +70,9 @@ def write_job(
     beside its own, whose names and `settings` end in -1, -2 and so on, go with it.
     """
     out = _prepare(out)
-    with locked(out), atomic(out / "jobs" / job) as draft:
+    with locked(out), atomic(out / "jobs" / job, tidy=False) as draft:
         draft.mkdir()
-        _write(draft / "summary.parquet", _summary_row({**summary, "job": job}))
+        _write(draft / "summary.parquet", _summary_row({**summary, "job": job}), ["summary", *tables])
         for name, frame in tables.items():
             _write(draft / f"{name}.parquet", _job_table(job, frame))
         text = json.dumps(dict(record), indent=2, ensure_ascii=False, default=str)
@@ -92,13 +82,15 @@ def write_job(
             copy = shutil.copytree if Path(source).is_dir() else shutil.copyfile
             copy(source, draft / name)
         _retire(out, job, summary.get("settings"), summary.get("status") == "ok")
+        with (out / _INDEX).open("a", encoding="utf-8") as index:
+            index.write(_index_line(summary.get("settings"), job))
 
 
 def amend_summary(out: Path, job: str, **columns: str) -> None:
     """Change the text in some columns of a landed job's row."""
     path = out / "jobs" / job / "summary.parquet"
     with locked(out):
-        _write(path, _summary_row(read_table(path).to_pylist()[0] | columns))
+        _write(path, _summary_row(_row(path) | columns), table_names(path.parent))
 
 
 def finished(out: Path | str, job: str) -> bool:
@@ -107,11 +99,13 @@ def finished(out: Path | str, job: str) -> bool:
     return (folder / "summary.parquet").is_file() and _peek(folder).get("status") == "ok"
 
 
-def finished_by_inputs(out: Path) -> dict[str, str]:
-    """The finished jobs in `out`, by the hash of all their inputs but the device."""
+def finished_as(out: Path, settings: str, inputs: str) -> str | None:
+    """The finished job in `out` with these hashes of its settings and of all its inputs but the device."""
+    if not (out / "jobs").is_dir():
+        return None
     with locked(out):
-        done = [folder for folder in _job_folders(out) if "-" not in folder.name and finished(out, folder.name)]
-        return {read_json(folder / "job.json").get("inputs", ""): folder.name for folder in done}
+        done = [folder for folder in _indexed(out, settings) if "-" not in folder.name and finished(out, folder.name)]
+        return next((folder.name for folder in done if read_json(folder / "job.json").get("inputs") == inputs), None)
 
 
 def rebuild(out: Path | str) -> None:
@@ -122,15 +116,18 @@ def rebuild(out: Path | str) -> None:
             for leftover in out.glob(pattern):
                 remove(leftover)
         remove_abandoned(out)
-        folders = sorted(_job_folders(out), key=lambda folder: (_peek(folder).get("label") or "", folder.name))
+        rows = {folder: _peek(folder) for folder in _job_folders(out)}
         sources: dict[str, list[Path]] = {name: [] for name in SCHEMAS}
-        for folder in folders:
-            for name in table_names(folder):
-                sources.setdefault(name, []).append(folder / f"{name}.parquet")
+        for folder in sorted(rows, key=lambda folder: (rows[folder].get("label") or "", folder.name)):
+            original = out / "jobs" / str(rows[folder]["job"])
+            if folder == original or original not in rows:  # a user's copy of a job does not count twice
+                for name in table_names(folder):
+                    sources.setdefault(name, []).append(folder / f"{name}.parquet")
+        for name in listed_tables(out) - set(sources):
+            if has_version(out / f"{name}.parquet"):
+                remove(out / f"{name}.parquet")
         for name, paths in sources.items():
-            _merge(name, paths, out / f"{name}.parquet")
-        for name in set(table_names(out)) - set(sources):
-            remove(out / f"{name}.parquet")
+            _merge(name, paths, out / f"{name}.parquet", list(sources) if name == "summary" else ())
 
 
 def _prepare(out: Path | str) -> Path:
@@ -145,26 +142,67 @@ def _job_folders(out: Path) -> list[Path]:
     return [path for path in paths if path.is_dir() and not path.name.startswith(".")]
 
 
+def _row(path: Path, columns: Sequence[str] | None = None) -> dict[str, Any]:
+    with open_table(path) as file:
+        rows = file.read(columns).to_pylist()
+    require(len(rows) == 1, f"{path} has {len(rows)} rows, where a job has one. Move its folder out of jobs/.")
+    return rows[0]
+
+
 def _peek(folder: Path) -> dict[str, Any]:
-    return read_table(folder / "summary.parquet", ["status", "settings", "label"]).to_pylist()[0]
+    require(
+        (folder / "summary.parquet").exists(),
+        f"{folder} has no summary.parquet, so it is not kvlab's job. Choose another out=, or move it away.",
+    )
+    return _row(folder / "summary.parquet", ["job", "status", "settings", "label"])
+
+
+def _index_line(settings: str | None, job: str) -> str:
+    return f"\n{settings}-\t{job}"
+
+
+def _write_index(out: Path) -> None:
+    rows = {folder.name: _peek(folder) for folder in _job_folders(out)}
+    lines = [_index_line(row.get("settings"), name) for name, row in rows.items()]
+    with atomic(out / _INDEX) as draft:
+        draft.write_text("".join(lines), encoding="utf-8", errors="replace")
+
+
+def _indexed(out: Path, settings: str | None) -> list[Path]:
+    """The folders of the jobs with these `settings`, and of the rows set beside them."""
+    if not (out / _INDEX).exists():
+        _write_index(out)
+    index = (out / _INDEX).read_text(encoding="utf-8", errors="replace")
+    names = re.findall(rf"\n{re.escape(settings)}-.*\t(\w[^/\n]*)", index) if settings else []
+    return [folder for name in dict.fromkeys(names) if (folder := out / "jobs" / name).is_dir()]
 
 
 def _retire(out: Path, job: str, settings: str | None, ok: bool) -> None:
-    for folder in _job_folders(out):
-        same_job = folder.name == job
-        if ok and (same_job or folder.name.startswith(f"{job}-")):
+    for folder in filter(Path.is_dir, dict.fromkeys([out / "jobs" / job, *_indexed(out, settings)])):
+        same_job, earlier = folder.name == job, _peek(folder)
+        if not same_job and not f"{earlier.get('settings')}-".startswith(f"{settings}-"):
             continue
-        earlier = _peek(folder)
-        if not same_job and not (settings and f"{earlier.get('settings')}-".startswith(f"{settings}-")):
+        if ok and (folder.name.startswith(f"{job}-") or (same_job and _only_kvlabs(folder))):
             continue
         # Renamed before it is deleted, so that a kill never leaves half a job among the jobs.
-        keep = earlier.get("status") == "ok"
+        keep = earlier.get("status") == "ok" or not _only_kvlabs(folder)
         target = out / "superseded" / folder.name if keep else folder.with_name(f".partial-failed-{folder.name}")
+        if keep and target.exists() and not _only_kvlabs(target):
+            target = target.with_name(f"{folder.name}_{run_name()}")
         target.parent.mkdir(exist_ok=True)
         remove(target)
         folder.rename(target)
         if not keep:
             remove(target)
+
+
+def _only_kvlabs(folder: Path) -> bool:
+    """Whether kvlab made this job's folder, and all that is in it."""
+    with suppress(InputError):
+        exports = read_json(folder / "job.json").get("exports", ())
+        own = {"job.json", *exports, *(f"{name}.parquet" for name in table_names(folder))}
+        return _peek(folder)["job"] == folder.name and all(path.name in own for path in folder.iterdir())
+    return False
 
 
 def _summary_row(summary: Mapping[str, Any]) -> pa.Table:
@@ -188,14 +226,14 @@ def _job_table(job: str, frame: pd.DataFrame) -> pa.Table:
     return table.select(["job", *table.column_names[:-1]])
 
 
-def _write(path: Path, table: pa.Table) -> None:
+def _write(path: Path, table: pa.Table, beside: Sequence[str] = ()) -> None:
     """Write a job's table. A column without values loses the type that pandas guessed, so that other jobs decide it."""
     columns = [pa.nulls(len(table)) if column.null_count == len(table) else column for column in table.itercolumns()]
     table = pa.table(columns, names=table.column_names)
-    write_table(path, table.schema, [table])
+    write_table(path, table.schema, [table], beside)
 
 
-def _merge(name: str, paths: list[Path], target: Path) -> None:
+def _merge(name: str, paths: list[Path], target: Path, beside: Sequence[str]) -> None:
     schemas = []
     for path in paths:
         with open_table(path) as file:
@@ -205,4 +243,6 @@ def _merge(name: str, paths: list[Path], target: Path) -> None:
     if name == "summary" and paths:
         # A row group for each one-row job would be mostly metadata.
         pieces = [pa.concat_tables([conform(piece, schema) for piece in pieces]).combine_chunks()]
-    write_table(target, schema, pieces)
+    if target.is_file() and not has_version(target):
+        set_aside(target)
+    write_table(target, schema, pieces, beside)

@@ -1,6 +1,6 @@
 """The columns of the result tables, and their parquet files."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from kvlab.files.disk import atomic
 
 FORMAT_VERSION = 1
 _VERSION_KEY = b"kvlab_format_version"
+_BESIDE_KEY = b"kvlab_tables"  # in a summary: the tables that were written with it
 CONTEXTS = ("8k", "32k", "128k")
 EXACT_AGES = ("sink", "recent", "exact")
 
@@ -77,7 +78,7 @@ def open_table(path: Path) -> Iterator[pq.ParquetFile]:
             )
             require("job" in file.schema_arrow.names, f"{path} has no 'job' column, so it is not a kvlab table.")
             yield file
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(
             f"Cannot read the table {path}: {error}. Restore it, or delete it (with its job's folder, if it lies in "
             "one) and run the command again."
@@ -90,24 +91,37 @@ def read_table(path: Path, columns: Iterable[str] | None = None) -> pa.Table:
         return file.read(None if columns is None else [name for name in columns if name in file.schema_arrow.names])
 
 
-def write_table(path: Path, schema: pa.Schema, pieces: Iterable[pa.Table]) -> None:
-    """Write `pieces` one after another, holding one in memory at a time."""
-    schema = schema.with_metadata({_VERSION_KEY: str(FORMAT_VERSION)})
+def write_table(path: Path, schema: pa.Schema, pieces: Iterable[pa.Table], beside: Sequence[str] = ()) -> None:
+    """Write `pieces` one after another, holding one in memory at a time. A summary lists the tables `beside` it."""
+    listed = {_BESIDE_KEY: "/".join(sorted(beside))} if beside else {}
+    schema = schema.with_metadata({_VERSION_KEY: str(FORMAT_VERSION), **listed})
     with atomic(path) as draft, pq.ParquetWriter(draft, schema, compression="zstd") as writer:
         for piece in pieces:
             writer.write_table(conform(piece, schema))
 
 
 def table_names(folder: Path) -> list[str]:
-    """The result tables in `folder`. A parquet file of the user's own that lies beside them is not one."""
+    """The result tables in `folder`. A user's own parquet file beside them is not one, nor is a copy of a table."""
     paths = sorted(path for path in folder.glob("*.parquet") if not path.name.startswith("."))
-    return [path.stem for path in paths if path.stem in SCHEMAS or _has_version(path)]
+    listed = listed_tables(folder)
+    return [
+        path.stem for path in paths if path.stem in SCHEMAS or (path.stem in listed if listed else has_version(path))
+    ]
 
 
-def _has_version(path: Path) -> bool:
-    with suppress(pa.ArrowException, OSError):
-        return _VERSION_KEY in (pq.read_schema(path).metadata or {})
-    return False
+def listed_tables(folder: Path) -> set[str]:
+    """The tables that kvlab wrote with the folder's summary. Release 0.1.0 listed none."""
+    return set(_metadata(folder / "summary.parquet").get(_BESIDE_KEY, b"").decode(errors="replace").split("/")) - {""}
+
+
+def has_version(path: Path) -> bool:
+    return _VERSION_KEY in _metadata(path)
+
+
+def _metadata(path: Path) -> dict[bytes, bytes]:
+    with suppress(pa.ArrowException, OSError, UnicodeError):
+        return pq.read_schema(path).metadata or {}
+    return {}
 
 
 def common_schema(name: str, schemas: Iterable[pa.Schema]) -> pa.Schema:

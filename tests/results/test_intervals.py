@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from kvlab.results.intervals import mean_interval
+from kvlab.results.intervals import interval_remarks, mean_interval
 
 
 def windows_of(count, length):
@@ -26,13 +26,24 @@ def test_runs_of_similar_tokens_are_covered_about_95_times_in_100():
 
 def test_a_few_windows_that_differ_are_covered_when_resampled_whole():
     rng = np.random.default_rng(2)
-    windows = windows_of(4, 64)
-    draws = [rng.normal(size=4)[windows] + rng.normal(size=256) for _ in range(300)]
+    windows = windows_of(6, 64)
+    draws = [rng.normal(size=6)[windows] + rng.normal(size=384) for _ in range(300)]
 
     def coverage(by_window):
         return np.mean([low < 0 < high for low, high in (mean_interval(draw, windows, by_window) for draw in draws)])
 
     assert coverage(True) > 0.88 > coverage(False)
+
+
+@pytest.mark.parametrize("count", range(2, 10))
+def test_conversations_give_an_interval_within_their_own_means_or_none(count):
+    values = np.random.default_rng(count).exponential(size=(count, 50)) * 4.0 ** np.arange(count)[:, None]
+    low, high = mean_interval(values.ravel(), windows_of(count, 50), by_window=True)
+    if count < 6:
+        assert np.isnan([low, high]).all()
+    else:
+        assert values.mean(1).min() - 1e-9 <= low < values.mean() < high <= values.mean(1).max()
+    assert len(interval_remarks({"resample": "window", "kl_low": low})) == (count < 6)
 
 
 def test_measures_on_one_text_share_their_resamples():
@@ -51,7 +62,7 @@ def test_blocks_stay_inside_windows_however_the_rows_are_interleaved():
 
 
 def test_a_share_stays_between_zero_and_one():
-    low, high = mean_interval([True] * 15 + [False], windows_of(2, 8), by_window=True)
+    low, high = mean_interval([True] * 15 + [False], windows_of(8, 2), by_window=True)
     assert 0 <= low < 15 / 16 < high <= 1
 
 

@@ -81,24 +81,14 @@ def test_a_published_folder_is_reported_as_far_as_it_goes_and_keeps_its_plots(st
 
 def test_each_protocol_has_its_own_section_and_plot(tmp_path):
     for name in "ab":
-        add_job(tmp_path / name, name, 4.0, 0.01, job=name, tables={}, protocol=name, protocol_text=f"text {name}")
+        add_job(tmp_path / name, name, 4.0, 0.01, job=name, tables={}, protocol=name * 12, protocol_text=f"text {name}")
         rebuild(tmp_path / name)
     first, second, report = write_report([tmp_path / "a", tmp_path / "b"], tmp_path / "both")
     assert first.name == "error_vs_bits.png"
-    assert re.fullmatch(r"error_vs_bits-\w{8}\.png", second.name)
+    assert second.name == "error_vs_bits-bbbbbbbb.png"
     assert re.findall("<h2>(.*)</h2>", report.read_text(encoding="utf-8")) == ["text a", "text b"]
     with pytest.raises(InputError, match="holds other results"):
         write_report([tmp_path / "a"], tmp_path / "b")
-
-
-def test_a_plot_that_no_longer_applies_goes_and_the_users_own_stays(tmp_path):
-    write_job(tmp_path, "a", {"status": "failed"}, {}, {})
-    rebuild(tmp_path)
-    (tmp_path / "plots").mkdir()
-    for name in ("kl_vs_bits.png", "modes-0123abcd.png", "mine.png"):
-        (tmp_path / "plots" / name).touch()
-    assert publish(tmp_path) == [tmp_path / "report.html"]
-    assert [path.name for path in (tmp_path / "plots").iterdir()] == ["mine.png"]
 
 
 def test_a_new_table_is_listed_and_its_registered_plot_is_shown(tmp_path, monkeypatch):

@@ -9,7 +9,8 @@ import pytest
 import kvlab
 from kvlab.errors import InputError
 from kvlab.results import store
-from kvlab.results.store import check_out, finished, rebuild, write_job
+from kvlab.results.store import finished, rebuild, write_job
+from kvlab.results.target import check_out
 
 
 def land(out, job, status="ok", settings=None, tables=None, **summary):

@@ -1,9 +1,11 @@
 import re
 
+import pandas as pd
 import pytest
 
 import kvlab
 from kvlab.results.report.cells import number
+from kvlab.results.report.terminal import summary_text
 from kvlab.results.store import rebuild, write_job
 from tests.results.synthetic import add_job
 
@@ -42,6 +44,23 @@ def test_long_text_wraps_within_120_columns_and_keeps_the_label_whole(tmp_path):
     assert max(map(len, text.splitlines())) <= 120
     assert all(word in text.split("Remarks")[0] for word in words)
     assert "\x1b" not in text
+
+
+def test_a_run_shows_earlier_jobs_only_where_they_rank_beside_its_own(tmp_path):
+    for name, protocol in (("mine", "a"), ("rival", "a"), ("stranger", "b")):
+        add_job(tmp_path, name, 4.0, 0.1, job=name, tables={}, protocol=protocol)
+    write_job(tmp_path, "broken", {"status": "failed", "label": "broken"}, {}, {})
+    rebuild(tmp_path)
+    results = kvlab.load(tmp_path)
+    text = summary_text(results.rankings, results.failures, {"mine"})
+    assert re.findall("mine|rival|stranger|broken|2 jobs", text) == ["mine", "rival", "2 jobs"]
+
+
+def test_generated_code_keeps_its_lines_and_indents(tmp_path):
+    start = "\n" * 20 + "def f():\n\treturn "
+    pair = {"window": 0, "same_text": False, "first_difference": 3, "prompt": "", "text_ref": start + "1"}
+    add_job(tmp_path, "a", 4.0, 0.1, tables={"generations": pd.DataFrame([pair | {"text": start + "2"}])})
+    assert re.search(r"\ndef f\(\): +\| def f\(\):\n    return 1 +\|     return 2$", text_of(tmp_path))
 
 
 def test_jobs_that_measure_no_error_are_listed_unranked(tmp_path):

@@ -1,5 +1,6 @@
 """The tables of runner=retrieval and runner=generate as people read them, for the terminal and the report."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -44,9 +45,9 @@ def found_by_length(ranking: Ranking) -> list[list[str]]:
     ]
 
 
-def texts(ranking: Ranking) -> list[tuple[Row, list[Pair]]]:
+def texts(ranking: Ranking, only: Container[str] | None = None) -> list[tuple[Row, list[Pair]]]:
     """For a few jobs along the front, the texts that leave the unquantized model's soonest."""
-    jobs = ranking.by_job("generations")
+    jobs = {job: rows for job, rows in ranking.by_job("generations").items() if only is None or job in only}
     found = []
     for row in ranking.featured(jobs, _MOST_JOBS):
         soonest = jobs[row["job"]].sort_values(["same_text", "first_difference", "window"]).head(_MOST_PROMPTS)

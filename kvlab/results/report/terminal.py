@@ -1,6 +1,6 @@
 """The results as plain text, for the end of a run."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import zip_longest
 
 from kvlab.results.ranking import MEASURES, Ranking, Row, notes
@@ -10,18 +10,27 @@ from kvlab.results.report.layout import WIDTH, table_text, wrapped
 _LABEL_ROOM, _ENGINES_ROOM = 30, 18
 # When the labels need the room, these columns give way, in this order.
 _SPARE = ("page err", "attn err", "top-1", "ppl drift")
-_LENGTHS, _TEXT_LINES = 8, 6
+_LENGTHS, _TEXT_LINES, _SHARED_LINES = 8, 8, 3
 
 
-def summary_text(rankings: Sequence[Ranking], failures: Sequence[Row]) -> str:
-    """A table for each protocol, best first; then failed jobs, remarks and engine checks. Fits 120 columns."""
-    blocks = [block for one in rankings for block in (_table(one), _found(one), _texts(one))]
+def summary_text(rankings: Sequence[Ranking], failures: Sequence[Row], jobs: Container[str] | None = None) -> str:
+    """A table for each protocol, best first; then failed jobs, remarks and engine checks. Fits 120 columns.
+
+    With `jobs`, those of one run, other jobs show only where they are ranked beside them.
+    """
+    total = len(failures) + sum(len(one.jobs) for one in rankings)
+    if jobs is not None:
+        rankings = [one for one in rankings if any(job in jobs for job in one.jobs["job"])]
+        failures = [row for row in failures if row["job"] in jobs]
+    blocks = [block for one in rankings for block in (_table(one), _found(one), _texts(one, jobs))]
     blocks.append(
         _list("Failed", [f"{row['name']}: {row['error'].strip() or 'no error was recorded'}" for row in failures])
     )
     rows = [row for ranking in rankings for row in ranking.rows]
     for heading, found in notes(rows).items():
         blocks.append(_list(heading, [f"{cells.who(names, len(rows))}: {text}" for text, names in found.items()]))
+    if others := total - len(rows) - len(failures):
+        blocks.append([f"The report also has {cells.count(others, 'job')} of earlier runs."])
     return "\n\n".join("\n".join(block) for block in blocks if block) or "No jobs."
 
 
@@ -68,18 +77,23 @@ def _found(ranking: Ranking) -> list[str]:
     return ["Answers found, by task and context length:", *tables] if tables else []
 
 
-def _texts(ranking: Ranking) -> list[str]:
+def _texts(ranking: Ranking, jobs: Container[str] | None) -> list[str]:
     """For each job that changes a text, the one that it changes soonest."""
     tables, half = [], (WIDTH - 3) // 2
-    for row, (pair, *_) in tasks.texts(ranking):
+    for row, (pair, *_) in tasks.texts(ranking, jobs):
         if pair.rest or pair.rest_ref:
-            shared = pair.shared if len(pair.shared) <= half else f"..{pair.shared[-half:]}"
+            ending = "\n".join(pair.shared[-half:].split("\n")[-_SHARED_LINES:])
+            shared = ending if ending == pair.shared else f"..{ending}"
             sides = [
-                [*wrapped(name, half), *wrapped(shared + rest, half)[:_TEXT_LINES]]
+                [*wrapped(name, half), *_lines(shared + rest, half)[:_TEXT_LINES]]
                 for name, rest in (("unquantized", pair.rest_ref), (f"{row['rank']}. {row['name']}", pair.rest))
             ]
             tables += ["", table_text((left, "|", right) for left, right in zip_longest(*sides, fillvalue=""))]
     return ["The text that each policy changes soonest; the report has more:", *tables] if tables else []
+
+
+def _lines(text: str, width: int) -> list[str]:
+    return [line for part in text.expandtabs(4).splitlines() for line in wrapped(part, width) or [""]]
 
 
 def _list(heading: str, items: list[str]) -> list[str]:

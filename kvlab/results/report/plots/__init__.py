@@ -1,6 +1,5 @@
 """Every plot, by the table that it draws. One that is listed in `PLOTS` is saved, reported and offered by `.plot`."""
 
-import re
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from kvlab.errors import InputError, require, suggest
-from kvlab.files.disk import atomic, hash_json
+from kvlab.files.disk import atomic
 from kvlab.results.ranking import Ranking
 from kvlab.results.report.plots import layers, pages, sensitivity, shortlist, summary, tasks, tokens
 from kvlab.results.report.plots.style import encode, styled
@@ -26,6 +25,7 @@ class Plot:
         return self.draw.__name__
 
 
+_MARK = "kvlab plot"  # the key under which a PNG holds the name that it was saved by
 _BY_LAYER = Plot(
     layers.error_by_layer,
     "Mean error of stored pages, and of each layer's attention output when that layer alone is quantized.",
@@ -117,16 +117,16 @@ def draw_one(ranking: Ranking, name: str | None) -> Figure:
 
 
 def draw_all(rankings: Sequence[Ranking], format: str) -> list[Drawn]:
-    """Every plot that the tables allow. The first protocol to have a plot gets its bare name; others add a hash."""
+    """Every plot that the tables allow. The first protocol to have a plot gets its bare name; others add their tag."""
     drawn: list[Drawn] = []
     for ranking in rankings:
         for plot, figure in _figures(ranking):
             repeat = any(earlier.plot == plot for earlier in drawn)
-            suffix = f"-{hash_json([ranking.protocol, ranking.title])[:8]}" if repeat else ""
-            drawn.append(Drawn(ranking, plot, f"{plot.name}{suffix}.{format}", encode(figure, format)))
+            name = f"{plot.name}{f'-{ranking.tag}' * repeat}.{format}"
+            drawn.append(Drawn(ranking, plot, name, encode(figure, format, {_MARK: name})))
     return drawn
 
 
 def is_plot(path: Path) -> bool:
-    """Whether `draw_all` could have named this file."""
-    return re.sub(r"-[0-9a-f]{8}$", "", path.stem) in _plots()
+    """Whether `draw_all` made this PNG, under this name."""
+    return path.is_file() and f"{_MARK}\0{path.name}".encode(errors="replace") in path.read_bytes()

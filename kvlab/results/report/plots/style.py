@@ -67,10 +67,10 @@ def styled() -> Iterator[None]:
         yield
 
 
-def encode(figure: Figure, format: str) -> bytes:
+def encode(figure: Figure, format: str, png_text: dict[str, str] | None = None) -> bytes:
     buffer = io.BytesIO()
     with styled():
-        figure.savefig(buffer, format=format, metadata=_UNDATED.get(format))
+        figure.savefig(buffer, format=format, metadata=_UNDATED.get(format, png_text))
     return buffer.getvalue()
 
 
