@@ -5,7 +5,6 @@ import torch
 
 import kvlab
 from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
-from kvlab.results.intervals import mean_interval
 from tests.models.oracle import step
 
 
@@ -26,4 +25,4 @@ def test_replies_are_scored_as_the_live_cache_would_and_resampled_by_conversatio
         np.testing.assert_allclose(scored["nll"], -logits[scored["position"], scored["token_id"]], atol=1e-9)
     (summary,) = results.summary.itertuples()
     assert summary.resample == "window" and summary.kl > 0.01
-    assert (summary.kl_low, summary.kl_high) == mean_interval(tokens["kl"], tokens["window"], by_window=True)
+    assert np.isnan([summary.kl_low, summary.kl_high]).all() and "need 6 or more" in summary.remarks
