@@ -20,6 +20,7 @@ from transformers.models.auto import modeling_auto
 import kvlab
 from kvlab.attention.readers import read_exact
 from kvlab.cache.accounting import EXACT_BYTES, peak_exact_bytes
+from kvlab.config.compose import compose_policy
 from kvlab.errors import InputError
 from kvlab.models.configs import CACHE_ARGUMENT, layout_from_config
 from kvlab.models.model import Model
@@ -34,6 +35,7 @@ TABLE = Path(__file__).parents[1] / "results" / "conformance.md"
 TOKENS, WINDOW, VOCABULARY, DEPTH, HEADS = 29, 12, 256, 4, 4
 MOST_NUMBERS = 60e6
 TOLERANCE = 1e-4  # of the largest logit
+NONE = compose_policy(["policy=none"])
 GREEDY = {"max_new_tokens": 9, "do_sample": False}  # into the next chunk
 
 # Config keys by pattern, and the most that each may be. Heads keep their width, on which RoPE's settings depend.
@@ -140,11 +142,11 @@ def cache_bytes(cache: Any) -> int:
 
 def differences(hf: Any, ids: torch.Tensor, stock: Any, text: torch.Tensor) -> list[str]:
     model = Model(hf, TOKENS)
-    with kvlab.apply(hf, "none"):
+    with kvlab.apply(hf, NONE):
         applied = hf(input_ids=ids).logits
-    cache = kvlab.PagedCache(hf, "none")
+    cache = kvlab.PagedCache(hf, NONE)
     generated = hf.generate(input_ids=ids, **GREEDY, **{CACHE_ARGUMENT: cache})
-    planned = make_plan(cache.plan.policy, layout_from_config(hf.config))
+    planned = make_plan(NONE, layout_from_config(hf.config))
     model.check_head()
 
     def close(logits: torch.Tensor) -> bool:

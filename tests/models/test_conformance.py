@@ -75,7 +75,7 @@ def test_chunks_give_one_result_in_a_pass_in_the_live_cache_and_in_a_plain_loop(
 
 def test_a_new_chunk_frees_the_last_one():
     hf, sizes = built("llama4_text"), []
-    live = kvlab.PagedCache(hf, "none")
+    live = kvlab.PagedCache(hf, conformance.NONE)
     for piece in tokens(conformance.WINDOW + 1).split(conformance.WINDOW, 1):
         step(hf, piece, live, [piece.shape[1]])
         sizes.append(live.nbytes)
@@ -90,7 +90,7 @@ def test_padded_beams_give_the_stock_text(family):
     hf, ids, mask = built(family, torch.float32), tokens(15, batch=2), torch.ones(2, 15, dtype=torch.long)
     mask[0, :5] = 0
     options = {"attention_mask": mask, "max_new_tokens": 4, "num_beams": 2, "pad_token_id": 0}
-    ours = hf.generate(ids, **options, **{CACHE_ARGUMENT: kvlab.PagedCache(hf, "none")})
+    ours = hf.generate(ids, **options, **{CACHE_ARGUMENT: kvlab.PagedCache(hf, conformance.NONE)})
     assert torch.equal(ours, hf.generate(ids, **options))
 
 
@@ -124,7 +124,7 @@ def test_drafts_are_taken_back(family):
 def test_a_processors_token_types_are_taken_for_text_and_refused_where_tokens_see_later_ones():
     hf, ids = conformance.build("image-text", "gemma3"), tokens(20)
     stock = hf(ids, token_type_ids=ids * 0).logits
-    with kvlab.apply(hf, "none"):
+    with kvlab.apply(hf, conformance.NONE):
         torch.testing.assert_close(hf(ids, token_type_ids=ids * 0).logits, stock, atol=1e-4, rtol=0)
         with pytest.raises(kvlab.InputError, match="not causal"):
             hf(ids, token_type_ids=(torch.arange(20) > 15).long()[None])
