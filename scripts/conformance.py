@@ -10,6 +10,7 @@ import re
 import sys
 import warnings
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from kvlab.attention.readers import read_exact
 from kvlab.cache.accounting import EXACT_BYTES, peak_exact_bytes
 from kvlab.config.compose import compose_policy
 from kvlab.errors import InputError
+from kvlab.layout import Layer
 from kvlab.models.configs import CACHE_ARGUMENT, layout_from_config
 from kvlab.models.model import Model
 from kvlab.policies.plan import make_plan
@@ -44,10 +46,9 @@ SIZES = {
     r".*(intermediate_size|ffn_dim|ffn_hidden_size|intermediate_size_mlp)|n_inner|d_inner|d_ff|dff": 32,
     r"(\w+_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 4,
     r".*experts_per_tok(en)?|moe_topk|moe_k|top_k_experts": 2,
-    r"n_group|topk_group|first_k_dense_replace": 1,
-    r"sliding_window(_size)?|attention_chunk_size": WINDOW,
+    r"n_group|num_expert_group|topk_group|first_k_dense_replace": 1,
+    r"sliding_window(_size)?|attention_(chunk|window)_size": WINDOW,
     r"q_lora_rank|hidden_size_per_layer_input|mamba_d_state|ssm_state_size|(mamba_)?chunk_size": 16,
-    r"num_kv_shared_layers": 2,
     r"linear_num_(key|value)_heads": 2,
 }
 TOWER_SIZES = {  # for the encoders of images and sound, which text never reaches
@@ -55,17 +56,45 @@ TOWER_SIZES = {  # for the encoders of images and sound, which text never reache
     r"hidden_size|embed_dim|d_model|.*intermediate_size|.*ffn_dim|mlp_dim": 64,
     r"(num|encoder|decoder)_(attention_|key_value_)?heads": 2,
 }
+MULTIPLIERS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")  # many default to 1
+_HALF_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}}
+_EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
 _SHARED = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": "auto"}
 # What a family's defaults leave out, or what the patterns above cannot know.
 SETTINGS: dict[str, dict[str, Any]] = {
     "gemma3n_text": _SHARED,
-    "gemma4_text": _SHARED,
-    "falcon_h1": {**_MAMBA, "mamba_d_ssm": 64, "lm_head_multiplier": 0.5, "key_multiplier": 0.7},
+    "gemma4_text": {**_SHARED, "global_head_dim": 64, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "falcon_h1": {**_MAMBA, "mamba_d_ssm": 64, "key_multiplier": 0.7},
     "bamba": {**_MAMBA, "attn_layer_indices": [1, 3]},
     "granitemoehybrid": {**_MAMBA, "layer_types": ["linear_attention", "full_attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "granite": {"logits_scaling": 4.0},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "zamba": {
+        "layers_block_type": ["linear_attention", "hybrid"] * 2,
+        "attention_head_dim": None,
+        "attention_hidden_size": None,
+    },
+    "zamba2": {
+        "hidden_size": 64,
+        "attention_hidden_size": 128,
+        "attention_head_dim": 32,
+        "mamba_headdim": 16,
+        "hybrid_layer_ids": [2],
+    },
+    "recurrent_gemma": {"lru_width": 1024},
+    "mamba2": {"hidden_size": 64, "num_heads": 2, "n_groups": 1},
+    "moshi": {"sliding_window": 3000},  # its whole context; its mask never slides
+    "step3p5": {"sliding_window": WINDOW},
+    "hrm_text": {"num_hidden_layers": 1, "num_layers_per_stack": None},
+    "mistral_large4_text": {"kv_source_layers": None},
+    "mllama_text_model": {"cross_attention_layers": [1]},
+    **{f"{name}_thinker": {"vision_start_token_id": VOCABULARY - 1} for name in ("qwen2_5_omni", "qwen3_omni_moe")},
+    "qwen3_omni_moe_text": {"head_dim": 128},
+    "glm4v_moe_text": {"head_dim": 128},
+    **dict.fromkeys(("glm4v_text", "glm_image_text"), _HALF_ROPE),
+    **dict.fromkeys(("deepseek_v2", "dots1"), _EXPERTS),
+    **{name: {"head_dim": 32} for name in ("ministral", "hunyuan_v1_dense", "hunyuan_v1_moe")},
 }
 
 
@@ -78,6 +107,12 @@ def tiny_fields(config: Any, text: Any) -> dict[str, Any]:
             fields[key] = tiny_fields(inner, text)
         elif re.search(r"token_(id|index)$", key) and value is not None:
             fields[key] = min(value, VOCABULARY - 1) if isinstance(value, int) else VOCABULARY - 1
+        elif key in MULTIPLIERS:
+            fields[key] = 0.5
+        elif key == "is_decoder":
+            fields[key] = True
+        elif key in ("out_hidden_size", "text_hidden_size") and config is not text:
+            fields[key] = tiny_fields(text, text).get("hidden_size", value)
         for pattern, most in (SIZES if config is text else SIZES | TOWER_SIZES).items():
             if re.fullmatch(pattern, key) and type(value) is int:
                 fields[key] = min(value, most)
@@ -85,6 +120,8 @@ def tiny_fields(config: Any, text: Any) -> dict[str, Any]:
                 fields[key] = [min(each, most) for each in value]
     if config.model_type == text.model_type:
         _shrink_layers(config, fields)
+    elif fields.get("layer_types"):
+        fields["layer_types"] = fields["layer_types"][:1]
     return fields | SETTINGS.get(config.model_type, {})
 
 
@@ -107,8 +144,8 @@ def _shrink_layers(config: Any, fields: dict[str, Any]) -> None:
         own_width = fields.get(key("head_dim")) not in (None, width // heads) or "kv_lora_rank" in fields
         fields[key("hidden_size")] = 64 if own_width else HEADS * (width // heads)
         fields[key("num_attention_heads")] = HEADS
-        if key("num_key_value_heads") in fields:
-            fields[key("num_key_value_heads")] = HEADS if "kv_lora_rank" in fields else HEADS // 2
+        for name in fields.keys() & {key("num_key_value_heads"), "num_kv_heads"}:
+            fields[name] = HEADS if "kv_lora_rank" in fields else HEADS // 2
 
 
 def build(listed: str, model_type: str, dtype: torch.dtype = torch.float32) -> Any:
@@ -147,17 +184,24 @@ def differences(hf: Any, ids: torch.Tensor, stock: Any, text: torch.Tensor) -> l
     cache = kvlab.PagedCache(hf, NONE)
     generated = hf.generate(input_ids=ids, **GREEDY, **{CACHE_ARGUMENT: cache})
     planned = make_plan(NONE, layout_from_config(hf.config))
-    model.check_head()
 
     def close(logits: torch.Tensor) -> bool:
         return bool((logits - stock.logits).abs().max() <= TOLERANCE * stock.logits.abs().max())
 
+    def nearsighted(layer: Layer, *call: Any) -> torch.Tensor:
+        return read_exact(replace(layer, window=2), *call)
+
     checks = {
         "logits under apply": close(applied),
-        "logits in runners": close(model.logits(model.hidden(ids, read_exact))),
         "greedy text": torch.equal(generated, text),
         "bytes": peak_exact_bytes(planned, TOKENS) == cache_bytes(getattr(stock, CACHE_ARGUMENT)),
     }
+    if all(checks.values()):  # this refusal points to kvlab.apply, so that has to be right
+        model.check_head()
+        checks["logits in runners"] = close(model.logits(model.hidden(ids, read_exact)))
+        checks["weights, under which attention hardly matters"] = not close(
+            model.logits(model.hidden(ids, nearsighted))
+        )
     return [name for name, right in checks.items() if not right]
 
 
@@ -181,7 +225,7 @@ def check(listed: str, model_type: str) -> tuple[str, str]:
         return FAILS, _said(error.__cause__)
     except Exception as error:
         return FAILS, _said(error)
-    return (FAILS, f"other {', '.join(wrong)}") if wrong else (PASSES, "")
+    return (FAILS, f"wrong {', '.join(wrong)}") if wrong else (PASSES, "")
 
 
 def _said(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """What a model's config alone says about its cache."""
 
 import inspect
+import math
 from typing import Any
 
 from transformers import LlamaModel
@@ -13,6 +14,7 @@ CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(LlamaModel.forward).par
 
 _ATTENDING = ("full_attention", "sliding_attention", "chunked_attention", "hybrid", "hybrid_sliding")
 _WITHOUT_KV = ("conv", "linear_attention", "mamba", "moe", "mlp")
+_LOGIT_MULTIPLIERS = ("logit_scale", "lm_head_multiplier", "output_multiplier")
 
 
 def context_length(config: Any) -> int | None:
@@ -27,6 +29,16 @@ def context_length(config: Any) -> int | None:
     if stated and kind in ("dynamic", "linear") and not text.model_type.startswith("gemma3"):
         return max(stated, int(factor * stated))
     return stated
+
+
+def logit_scale(config: Any) -> float:
+    """What the model multiplies its logits by, before any soft cap. `Model.check_head` confirms it."""
+    if config.model_type == "cohere2_vision":  # it leaves out its language model's scale
+        return 1
+    text = config.get_text_config(decoder=True)
+    scale = math.prod(getattr(text, key, None) or 1 for key in _LOGIT_MULTIPLIERS)
+    scaling = getattr(text, "logits_scaling", None) or 1
+    return scale * scaling if text.model_type.startswith("hyperclovax") else scale / scaling
 
 
 def check_architecture(config: Any) -> None:
@@ -52,7 +64,7 @@ def layout_from_config(config: Any) -> Layout:
         layers = [
             _layer(text, index, kind, None if index < own else source[kind])
             for index, kind in enumerate(types)
-            if kind in _ATTENDING
+            if kind in _ATTENDING and index not in getattr(text, "cross_attention_layers", ())  # those read an image
         ]
     except (InputError, AttributeError, KeyError) as error:
         raise InputError(f"kvlab cannot hook the attention of this '{config.model_type}' model. {error}") from None
@@ -78,7 +90,16 @@ def _layer(text: Any, index: int, kind: str, reads: int | None) -> Layer:
         return Layer(
             index, 1, text.kv_lora_rank, text.qk_rope_head_dim, window, latent=True, rope=Rope(), chunked=chunked
         )
-    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+    heads = _kv_heads(text, kind)
     channels = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     v_channels = getattr(text, "v_head_dim", None) or channels
     return Layer(index, heads, channels, v_channels, window, reads=reads, rope=Rope(), chunked=chunked)
+
+
+def _kv_heads(text: Any, kind: str) -> int:
+    if getattr(text, "new_decoder_architecture", False):  # Falcon's
+        return text.num_kv_heads
+    if getattr(text, "multi_query", False):
+        return 1
+    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+    return 2 * heads if text.model_type == "mimo_v2_flash" and kind == "sliding_attention" else heads

@@ -29,12 +29,12 @@ _active: dict[int, "HookedCache"] = {}
 
 
 @dataclass(frozen=True)
-class _Mask:
+class Mask:
     """Stands in for the tokens x tokens mask, which is never built."""
 
     window: int | None
 
-    def __getitem__(self, _: Any) -> "_Mask":
+    def __getitem__(self, _: Any) -> "Mask":
         """Gemma 4 cuts the mask down to the last queries."""
         return self
 
@@ -123,13 +123,14 @@ class HookedCache(DynamicCache):
         return keys, values
 
     def dispatch(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
-        require(isinstance(mask, _Mask), "kvlab needs the model's own causal mask. Pass a 2D attention_mask, or none.")
+        require(isinstance(mask, Mask), "kvlab needs the model's own causal mask. Pass a 2D attention_mask, or none.")
         require(not options.get("dropout"), "Attention dropout is on. Call model.eval() first.")
         unknown = [
             name for name, value in options.items() if isinstance(value, Tensor) and name not in _HARMLESS_TENSORS
         ]
         require(not unknown, f"Its attention takes {', '.join(unknown)}, which kvlab does not model.")
-        cached = self._cached.pop(module.layer_idx, None)
+        # A module that several layers share, as in Zamba, tells only the cache which of them it stands for.
+        index, cached = self._cached.popitem() if self._cached else (module.layer_idx, None)
         latent = cached is not None and cached[0] is not k and hasattr(module, "kv_b_proj")
         scale = options.get("scaling")
         scoring = Scoring(
@@ -138,13 +139,13 @@ class HookedCache(DynamicCache):
             options.get("s_aux"),
             module.kv_b_proj if latent else None,
         )
-        self.answered.append(module.layer_idx)
+        self.answered.append(index)
         # A layer that shares a cache may ask only for the last queries, where readers take one for each new token.
         skipped = k.shape[2] - q.shape[2]
         if skipped:
-            require(cached is None and skipped > 0, f"Layer {module.layer_idx} attends to more than its own tokens.")
+            require(cached is None and skipped > 0, f"Layer {index} attends to more than its own tokens.")
             q = nn.functional.pad(q, (0, 0, skipped, 0))
-        output = self.answer(Call(module.layer_idx, q, k, v, cached, mask.window, scoring))
+        output = self.answer(Call(index, q, k, v, cached, mask.window, scoring))
         return output[:, :, skipped:] if skipped else output
 
 
@@ -210,9 +211,9 @@ def _mask(
     device: Any = None,
     config: Any = None,
     **_: Any,
-) -> _Mask:
+) -> Mask:
     if mask_function is causal_mask_function or (q_length == 1 and not use_vmap):
-        return _Mask(local_size)
+        return Mask(local_size)
     sequences = torch.arange(batch_size, device=device)[:, None]
     queries = q_offset + torch.arange(q_length, device=device)[None]
 
@@ -229,7 +230,7 @@ def _mask(
         local_size = getattr(config, "sliding_window", None)
         slides = local_size and sees(local_size - 1).all() and not sees(local_size).any()
         require(slides, "Its attention mask is not plainly causal.")
-    return _Mask(local_size)
+    return Mask(local_size)
 
 
 AttentionInterface.register(_NAME, _attention)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvlab.attention.readers import Reader
 from kvlab.errors import require
-from kvlab.models.configs import CACHE_ARGUMENT
+from kvlab.models.configs import CACHE_ARGUMENT, logit_scale
 from kvlab.models.hooks import ReaderCache, hooked, text_configs
 from kvlab.models.linears import fast_linears
 from kvlab.models.positions import RopeSwitch, forget_longer_sequences
@@ -18,9 +18,13 @@ from kvlab.numerics.casts import saturate
 from kvlab.policies.plan import Plan
 
 
+def _head(hf: Any) -> Any:
+    return hf.get_output_embeddings() or hf.get_decoder().get_output_embeddings()
+
+
 def _body(hf: Any) -> Any:
     """The model without its output layer. Where `base_model` still has that layer, as in Llama 4, it lies deeper."""
-    head, parts = hf.get_output_embeddings(), (hf.base_model, *hf.get_decoder().modules())
+    head, parts = _head(hf), (hf.base_model, *hf.get_decoder().modules())
     headless = (part for part in parts if hasattr(part, "base_model") and head not in part.modules())
     return next(headless, hf.base_model)
 
@@ -55,11 +59,10 @@ class Model:
 
     def logits(self, hidden: Tensor, head: Any = None) -> Tensor:
         """`[..., vocabulary]`. Call it on a chunk of tokens at a time. `head` stands in for the output layer."""
-        config, head = self.configs[0], head or self.hf.get_output_embeddings()
+        config, head = self.configs[0], head or _head(self.hf)
         with fast_linears(head):
             logits = head(hidden)
-        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        scale *= getattr(config, "lm_head_multiplier", 1)
+        scale = logit_scale(self.hf.config)
         logits = logits if scale == 1 else logits * scale
         cap = getattr(config, "final_logit_softcapping", None)
         return torch.tanh(logits / cap) * cap if cap else logits

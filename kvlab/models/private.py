@@ -20,7 +20,7 @@ def attention_named(configs: list[Any], name: str) -> Iterator[None]:
 
 def uses_attention_interface(model: Any) -> bool:
     """Nothing public tells this before a pass has failed in some other way."""
-    return bool(model._can_set_attn_implementation())
+    return not hasattr(model, "_can_set_attn_implementation") or bool(model._can_set_attn_implementation())
 
 
 def hub_revision(model: Any) -> str | None:

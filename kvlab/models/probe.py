@@ -1,5 +1,6 @@
 """Learning a model's cache by watching it run, and refusing a model that kvlab would get wrong."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from kvlab.errors import InputError, require
 from kvlab.layout import Layer, Layout
 from kvlab.models.backend import is_out_of_memory
 from kvlab.models.configs import CACHE_ARGUMENT, check_architecture, layer_types
-from kvlab.models.hooks import Call, HookedCache, hooked, text_configs
+from kvlab.models.hooks import Call, HookedCache, Mask, hooked, text_configs
 from kvlab.models.private import attention_named, uses_attention_interface
 from kvlab.numerics.rope import Rope
 
@@ -23,7 +24,14 @@ class _Watcher(HookedCache):
         self.calls: list[Call] = []
         self.seen: list[Layer] = []
 
+    @property
+    def holds_states(self) -> bool:
+        states = (getattr(layer, f"{kind}_states", {}) for layer in self.layers for kind in ("conv", "recurrent"))
+        return any(state is not None for own in states for state in own.values())
+
     def answer(self, call: Call) -> Tensor:
+        once = call.index < len(self._types) and self.answered.count(call.index) == 1
+        require(once, "It runs its layers in a loop.")
         latent = call.scoring.up is not None
         k, v = call.cached or (call.k, call.v)
         reads = None
@@ -63,17 +71,30 @@ def _observe(model: Any, length: int) -> Layout:
     config, configs = model.config.get_text_config(decoder=True), text_configs(model)
     device = "cpu" if model.device.type == "meta" else model.device  # offloaded weights are on meta between passes
     check_architecture(model.config)
-    require(uses_attention_interface(model), "It does not use transformers' AttentionInterface.")
+    require(uses_attention_interface(model.get_decoder()), "It does not use transformers' AttentionInterface.")
 
     def watch(ids: Tensor, **inputs: Tensor) -> tuple[_Watcher, Tensor]:
         watcher = _Watcher(model.config)
-        with hooked(configs, watcher):
-            logits = model(input_ids=ids, use_cache=True, **{CACHE_ARGUMENT: watcher}, **inputs).logits
+        try:
+            with hooked(configs, watcher):
+                logits = model(input_ids=ids, use_cache=True, **{CACHE_ARGUMENT: watcher}, **inputs).logits
+        except (AttributeError, TypeError, ValueError) as error:
+            # An error that names one of kvlab's stand-ins comes from a model that wants more of it.
+            require(
+                Mask.__name__ not in re.findall(r"'(\w+)'", str(error)),
+                "It computes with its attention mask itself, and kvlab builds none.",
+            )
+            require(_Watcher.__name__ not in str(error), "It needs a cache class of its own.")
+            raise
         require(watcher.calls and not watcher._cached, "Its attention bypasses transformers' AttentionInterface.")
         return watcher, logits
 
     ids = torch.randint(config.vocab_size, (1, 8), generator=torch.Generator().manual_seed(0)).to(device)
     watcher, logits = watch(ids)
+    require(
+        not any(watcher.is_linear) or watcher.holds_states,
+        "It keeps its recurrent state in the model, not in the cache.",
+    )
     if model.dtype.itemsize >= 4:  # in half precision two correct kernels differ by too much to tell
         with attention_named(configs, "eager"):
             stock = model(input_ids=ids, use_cache=False).logits
@@ -83,6 +104,9 @@ def _observe(model: Any, length: int) -> Layout:
     far = max(length - 1, 1)
     pair, _ = watch(ids[:, :1].expand(2, 1), position_ids=torch.tensor([[0], [far]], device=device))
     ropes = _rope_candidates(model)
+    if not ropes:  # RoBERTa's learned positions start after the padding token's id
+        counted, _ = watch(ids, position_ids=torch.arange(ids.shape[1], device=device)[None])
+        require(_same(counted.calls[0].k, watcher.calls[0].k), "It does not count its positions from 0.")
     layers = [
         replace(layer, rope=_find_rope(call, far, ropes)) for layer, call in zip(watcher.seen, pair.calls, strict=True)
     ]

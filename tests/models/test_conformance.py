@@ -11,10 +11,12 @@ from kvlab.attention.readers import OnePassReader
 from kvlab.cache.accounting import Ledger
 from kvlab.codecs.specs import build_codec
 from kvlab.models.configs import CACHE_ARGUMENT
+from kvlab.models.loading.tiny import tiny_tokenizer
 from kvlab.models.model import Model
 from kvlab.policies.basic import RulePolicy
 from kvlab.policies.plan import make_plan
 from kvlab.policies.rules import Rule
+from kvlab.traces.trace import Trace
 from scripts import conformance
 from tests.models.oracle import plain_loop, step, tokens
 
@@ -35,6 +37,7 @@ def built(family, dtype=torch.float64):
     ("listed", "family"),
     [
         *(("causal", name) for name in ("llama4_text", "falcon_h1", "gemma4_text", "glm4_moe", "qwen3_5")),
+        *(("causal", name) for name in ("falcon", "mimo_v2_flash", "mllama", "hyperclovax", "zamba")),
         *(("image-text", name) for name in ("llama4", "mistral3", "qwen2_5_vl", "gemma3")),
     ],
 )
@@ -44,7 +47,14 @@ def test_a_family_gives_the_stock_logits_text_and_bytes(listed, family):
 
 @pytest.mark.parametrize(
     ("family", "cause"),
-    [("whisper", "encoder-decoder"), ("bloom", "AttentionInterface")],
+    [
+        ("whisper", "encoder-decoder"),
+        ("bloom", "AttentionInterface"),
+        ("doge", "computes with its attention mask"),
+        ("minimax", "cache class of its own"),
+        ("recurrent_gemma", "recurrent state in the model"),
+        ("roberta", "positions from 0"),
+    ],
 )
 def test_a_refusal_names_the_cause(family, cause):
     outcome, said = conformance.check("causal", family)
@@ -128,3 +138,18 @@ def test_a_processors_token_types_are_taken_for_text_and_refused_where_tokens_se
         torch.testing.assert_close(hf(ids, token_type_ids=ids * 0).logits, stock, atol=1e-4, rtol=0)
         with pytest.raises(kvlab.InputError, match="not causal"):
             hf(ids, token_type_ids=(torch.arange(20) > 15).long()[None])
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_a_trace_keeps_its_chunks_and_explain_sizes_them_when_full(tmp_path):
+    hf, folder = built("llama4_text", torch.float32), tmp_path / "model"
+    hf.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    model = "model=hf", f"model.name={folder}"
+    kvlab.run(*model, "runner=capture", "data.window=32", "data.windows=1", f"out={tmp_path / 'capture'}")
+    (manifest,) = (tmp_path / "capture").rglob("trace.json")
+    assert Trace(manifest.parent).layout.layers == Model(hf, 32).layout.layers
+    context = f"explain.context={conformance.TOKENS}"
+    table = kvlab.run(*model, "runner=explain", "policy=none", context, f"out={tmp_path / 'explain'}").tables["explain"]
+    stock = getattr(hf(tokens(conformance.TOKENS), use_cache=True), CACHE_ARGUMENT)
+    assert table.most_bytes.sum() == conformance.cache_bytes(stock)
