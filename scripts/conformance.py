@@ -60,12 +60,14 @@ MULTIPLIERS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_mu
 _HALF_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}}
 _EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
 _SHARED = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_NARROW = {"hidden_size": 64, "head_dim": 32}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": "auto"}
 # What a family's defaults leave out, or what the patterns above cannot know.
 SETTINGS: dict[str, dict[str, Any]] = {
     "gemma3n_text": _SHARED,
     "gemma4_text": {**_SHARED, "global_head_dim": 64, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
-    "falcon_h1": {**_MAMBA, "mamba_d_ssm": 64, "key_multiplier": 0.7},
+    "falcon_h1": {**_MAMBA, **_NARROW, "mamba_d_ssm": 64, "key_multiplier": 0.7},
+    "llama4_text": {**_NARROW, "floor_scale": 8},
     "bamba": {**_MAMBA, "attn_layer_indices": [1, 3]},
     "granitemoehybrid": {**_MAMBA, "layer_types": ["linear_attention", "full_attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
@@ -82,7 +84,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "mamba_headdim": 16,
         "hybrid_layer_ids": [2],
     },
-    "recurrent_gemma": {"lru_width": 1024},
+    "recurrent_gemma": {"hidden_size": 64, "head_dim": 16, "lru_width": 64},
     "mamba2": {"hidden_size": 64, "num_heads": 2, "n_groups": 1},
     "moshi": {"sliding_window": 3000},  # its whole context; its mask never slides
     "step3p5": {"sliding_window": WINDOW},

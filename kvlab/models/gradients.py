@@ -16,6 +16,7 @@ from kvlab.attention.visibility import AgeRange
 from kvlab.cache.storing import TokenSpan
 from kvlab.cache.tables import LayerSample
 from kvlab.layout import Layer
+from kvlab.models.configs import CACHE_ARGUMENT, layer_types
 from kvlab.models.linears import forwards
 from kvlab.models.model import Model
 from kvlab.numerics.casts import working_dtype
@@ -64,7 +65,8 @@ def gradients_by_age(
     if checkpointing is None:
         checkpointing = sum(weight.numel() for weight in model.hf.parameters()) >= _CHECKPOINT_FROM
     # Running a recurrent layer again would start from the state that its first run left.
-    checkpointing = checkpointing and len(model.layout.layers) == model.layout.depth
+    hybrid = any(kind.startswith("hybrid") for kind in layer_types(model.configs[0]))
+    checkpointing = checkpointing and len(model.layout.layers) == model.layout.depth and not hybrid
     # transformers' own checkpointing needs training mode and drops the cache through which kvlab sees the keys.
     blocks = [each for each in model.hf.modules() if checkpointing and isinstance(each, GradientCheckpointingLayer)]
     reruns = {each: partial(checkpoint, each.forward, use_reentrant=False, early_stop=False) for each in blocks}
@@ -72,6 +74,8 @@ def gradients_by_age(
         hidden = model.body(input_ids=ids[None].to(model.device), **arguments).last_hidden_state[0]
         hidden = hidden if scored is None else hidden[scored.to(hidden.device)]
         pull = _likelihood_gradient(model, hidden.detach(), seed)
+        if blocks:  # Llama 4 scales its queries by the cache's count of tokens, so a rerun must find that at 0
+            arguments[CACHE_ARGUMENT].reset()
         leaves = [perturbation for pair in perturbations.values() for perturbation in pair]
         by_range = torch.autograd.grad(hidden, leaves, pull, materialize_grads=True)
     older = [gradient.cpu().flip(0).cumsum(0).flip(0) for gradient in by_range]

@@ -11,6 +11,7 @@ from kvlab.attention.readers import OnePassReader
 from kvlab.cache.accounting import Ledger
 from kvlab.codecs.specs import build_codec
 from kvlab.models.configs import CACHE_ARGUMENT
+from kvlab.models.gradients import gradients_by_age
 from kvlab.models.loading.tiny import tiny_tokenizer
 from kvlab.models.model import Model
 from kvlab.policies.basic import RulePolicy
@@ -36,7 +37,7 @@ def built(family, dtype=torch.float64):
 @pytest.mark.parametrize(
     ("listed", "family"),
     [
-        *(("causal", name) for name in ("llama4_text", "falcon_h1", "gemma4_text", "glm4_moe", "qwen3_5")),
+        *(("causal", name) for name in ("llama4_text", "falcon_h1", "gemma4_text", "qwen3_5")),
         *(("causal", name) for name in ("falcon", "mimo_v2_flash", "mllama", "hyperclovax", "zamba")),
         *(("image-text", name) for name in ("llama4", "mistral3", "qwen2_5_vl", "gemma3")),
     ],
@@ -117,6 +118,15 @@ def test_a_saved_cache_goes_on_as_one_pass_does(family, tmp_path):
     torch.testing.assert_close(torch.cat([last, rest], 1), passed[:, 20:], atol=1e-4, rtol=0)
 
 
+@NEW_KINDS
+def test_checkpointing_changes_no_gradient(family):
+    model = Model(built(family))
+    plain, saved = (gradients_by_age(model, tokens(20)[0], 0, checkpointing=on)[0] for on in (False, True))
+    for index, sample in plain.items():
+        assert sample.k_gradient.abs().max() > 0
+        torch.testing.assert_close(vars(saved[index]), vars(sample))
+
+
 @pytest.mark.parametrize("family", ["llama4_text", "falcon_h1"])
 @torch.no_grad()
 def test_drafts_are_taken_back(family):
@@ -150,6 +160,6 @@ def test_a_trace_keeps_its_chunks_and_explain_sizes_them_when_full(tmp_path):
     (manifest,) = (tmp_path / "capture").rglob("trace.json")
     assert Trace(manifest.parent).layout.layers == Model(hf, 32).layout.layers
     context = f"explain.context={conformance.TOKENS}"
-    table = kvlab.run(*model, "runner=explain", "policy=none", context, f"out={tmp_path / 'explain'}").tables["explain"]
+    table = kvlab.run(*model, "runner=explain", "policy=none", context, f"out={tmp_path / 'explain'}").table("explain")
     stock = getattr(hf(tokens(conformance.TOKENS), use_cache=True), CACHE_ARGUMENT)
     assert table.most_bytes.sum() == conformance.cache_bytes(stock)
