@@ -3,7 +3,7 @@
 `check_codec` asks more. This refuses only what would make a codec look better than it is.
 """
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 
 import torch
@@ -19,7 +19,9 @@ from kvlab.errors import InputError, explained, require
 _FEWEST_VALUES = 4096  # so that a mean squared error is known to about 2%
 _SLACK = 0.8  # of an error, for that and for a codec that rounds at random
 _SEED = 0x6B76  # not one from which a codec would draw noise of its own
-_STATE = "Keep all that decode needs in the parts, not in a global, on the class, on the codec or on a tensor."
+_STATE = (
+    "Keep all that decode needs in the parts or tables, not in a global, on the class, on the codec or on a tensor."
+)
 
 
 def audit(codec: Codec, site: Site) -> None:
@@ -47,7 +49,7 @@ def audit(codec: Codec, site: Site) -> None:
 
 
 def _check_parts_suffice(codec: Codec, site: Site) -> None:
-    """Copies of the parts must decode alike after other pages have been encoded."""
+    """Copies of the parts must decode alike after other pages have been encoded, and other tables fitted."""
     x, *others = (random_pages(site, _SEED + number) for number in range(3))
     with _same_draws(site):
         parts = codec.encode(x, site)
@@ -59,13 +61,15 @@ def _check_parts_suffice(codec: Codec, site: Site) -> None:
     with _same_draws(site):
         for other in others:
             codec.decode(codec.encode(other, site), site)
+        with suppress(Exception):  # a fit may need more or other data than this
+            fitted(codec, replace(site, tables={}), scale=3)
     try:
         with _same_draws(site):
             later = codec.decode(copies, site)
     except Exception as error:
         raise InputError(f"decoding a copy of its parts raised {type(error).__name__}: {error}. {_STATE}") from error
     same = later.shape == at_once.shape and torch.allclose(later, at_once, 1e-4, 1e-5, equal_nan=True)
-    require(same, f"a copy of its parts decodes to other values once more pages have been encoded. {_STATE}")
+    require(same, f"a copy of its parts decodes to other values after the codec has seen other pages. {_STATE}")
 
 
 def _check_noise(codec: Codec, site: Site) -> None:
@@ -100,4 +104,4 @@ def _check_noise(codec: Codec, site: Site) -> None:
 
 def _same_draws(site: Site) -> AbstractContextManager[None]:
     """Each such block draws the same random numbers from torch, and leaves its generators as they were."""
-    return torch.random.fork_rng([site.device] if site.device.type == "cuda" else [])  # type: ignore[no-any-return]
+    return torch.random.fork_rng([site.device] if site.device.type == "cuda" else [])

@@ -156,7 +156,7 @@ class Trace:
             return
         heads, fits = len(self._read(_layer_file(0, layer.index), ["q"])[0]), True
         if (sinks := scoring.sinks) is not None:
-            fits = sinks.shape == (heads,) and sinks.is_floating_point() and not sinks.isnan().any()
+            fits = sinks.numel() == heads and sinks.is_floating_point() and not sinks.isnan().any()
         if layer.latent:
             (up,) = self._read("scoring.safetensors", [f"{layer.index}.up"])
             fits = fits and up.shape[1:] == (layer.k_channels,) and len(up) % heads == 0

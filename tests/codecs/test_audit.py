@@ -92,8 +92,18 @@ class Lossless(InAGlobal):
         return parts["payload"]
 
 
-class FitsAndHides(InAGlobal):
+class FitsAndHides(codecs.Int8):
     traits = kvlab.Traits(calibrated=True)
+
+    def fit(self, sample, site):
+        FitsAndHides.spread = sample.values.std()
+        return {}
+
+    def encode(self, x, site):
+        return super().encode(x / self.spread, site)
+
+    def decode(self, parts, site):
+        return super().decode(parts, site) * self.spread
 
 
 def placed(codec):
