@@ -1,5 +1,6 @@
 """Overrides as a shell passes them, parsed by Hydra's grammar except where a value is a path or free text."""
 
+import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -66,7 +67,7 @@ def parse(argument: str, multirun: bool = True) -> list[Setting]:
         return [_choice(key, str(name)) for name in names]
     if text != "null" and not _is_quoted(text):
         if key in _PATH_LIST:
-            whole = user_path(text).exists()
+            whole = _exists(text)
             paths = [text] if whole else [item.strip().strip("'\"") for item in text.strip("[]").split(",")]
             return [Setting(key, [literal(path) for path in paths], argument)]
         if key == "out" or _PATH.fullmatch(key):
@@ -116,10 +117,14 @@ def _split(text: str, multirun: bool) -> list[str]:
     head, codec, tail = text.partition(".py:")
     if not multirun:
         return [text]
-    if not user_path(head + ".py" * bool(codec)).exists():
+    if not _exists(head + ".py" * bool(codec)):
         return text.split(",")
     name, _, others = tail.partition(",")
     return [head + codec + name, *(_split(others, multirun) if others else [])]
+
+
+def _exists(text: str) -> bool:
+    return os.path.exists(user_path(text))  # noqa: PTH110  (`Path.exists` raises on a list too long to be a name)
 
 
 def _is_text(key: str, text: str) -> bool:

@@ -69,7 +69,7 @@ SCHEMAS = {
 def open_table(path: Path) -> Iterator[pq.ParquetFile]:
     """Open a table of a format that this version reads. One without a version, as pandas saves it, counts as 1."""
     try:
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
             version = (file.schema_arrow.metadata or {}).get(_VERSION_KEY, b"1")
             require(
                 version.isdigit() and int(version) <= FORMAT_VERSION,
@@ -95,7 +95,7 @@ def write_table(path: Path, schema: pa.Schema, pieces: Iterable[pa.Table], besid
     """Write `pieces` one after another, holding one in memory at a time. A summary lists the tables `beside` it."""
     listed = {_BESIDE_KEY: "/".join(sorted(beside))} if beside else {}
     schema = schema.with_metadata({_VERSION_KEY: str(FORMAT_VERSION), **listed})
-    with atomic(path) as draft, pq.ParquetWriter(draft, schema, compression="zstd") as writer:
+    with atomic(path) as draft, pq.ParquetWriter(draft, schema, compression="zstd", write_page_checksum=True) as writer:
         for piece in pieces:
             writer.write_table(conform(piece, schema))
 

@@ -73,7 +73,7 @@ def test_a_job_lands_and_is_found_without_reading_or_listing_the_others(tmp_path
     for number in range(20):
         write_job(tmp_path, f"j{number}", {"status": "ok", "settings": f"s{number}"}, {}, {"inputs": "x"})
     opened, original = [], pq.ParquetFile
-    monkeypatch.setattr(pq, "ParquetFile", lambda path: opened.append(path.parent.name) or original(path))
+    monkeypatch.setattr(pq, "ParquetFile", lambda path, **how: opened.append(path.parent.name) or original(path, **how))
     for lister in ("scandir", "listdir"):
         real = getattr(os, lister)
         monkeypatch.setattr(os, lister, lambda path, real=real: opened.append(str(path).split("/")[-1]) or real(path))
