@@ -8,6 +8,7 @@ part. A mark that the whole lacks shows what the template drops.
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from copy import deepcopy
 from itertools import islice, takewhile
 from typing import Any
@@ -79,8 +80,9 @@ class Transcript:
 
     def dropped(self) -> Iterator[str]:
         """What the text lacks of the conversation."""
-        if self._tools and self._template.render(self._plain) == self.text:
-            yield "the list of tools"
+        with suppress(InputError):  # a template that cannot do without the tools does write them
+            if self._tools and self._template.render(self._plain) == self.text:
+                yield "the list of tools"
         for index, message in enumerate(self._plain):
             for field, place in self._fields(index).items():
                 if place is None and (field != "content" or message["content"].strip()):
@@ -98,9 +100,13 @@ class Transcript:
     def _start(self, history: list[Message]) -> int:
         """Where the prompt ends: the longest that `text` holds whole, or else the default one as far as it goes."""
         ends = [self._align(prompt)[1:] for prompt in self._template.prompts(history, self._tools)]
-        # DeepSeek-V3.2 keeps only the last tag of its prompt's "<think></think>".
-        kept = [(end, rest[max(0, rest.rfind("</")) :]) for end, rest in ends]
-        return max((end + len(rest) for end, rest in kept if self.text.startswith(rest, end)), default=ends[0][0])
+        if whole := [end for end, rest in ends if not rest]:
+            return max(whole)
+        # The history may differ by a tag or by spaces: DeepSeek-V3.2 keeps only the second of "<think></think>".
+        end, rest = ends[0]
+        ahead = self.text[end : end + 2 * len(rest)]
+        agreed = max((agreement(rest[tag.start() :], ahead.lstrip()) for tag in re.finditer("<", rest)), default=0)
+        return end + (agreed and agreed + len(ahead) - len(ahead.lstrip()))
 
     def _span(self, start: int, upto: list[Message]) -> Span:
         """From `start` to the token at which the model stops, having written the last message of `upto`."""

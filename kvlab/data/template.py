@@ -39,20 +39,27 @@ class Template:
             return [self.render([*messages, _REPLY], tools).rpartition(_STAND_IN)[0]]
         return [self.render(messages, tools, add_generation_prompt=True, **mode) for mode in self._modes]
 
+    def _sample(self, messages: Sequence[Message], **options: Any) -> str:
+        try:
+            return self.render(messages, **options)
+        except InputError:  # some templates need a list of tools, or each reply's reasoning
+            thought = [m | {REASONING[0]: "a"} if m["role"] == "assistant" else m for m in messages]
+            return self.render(thought, [], **options)
+
     @cached_property
     def _writes_prompt(self) -> bool:
-        return self.render([_USER]) != self.render([_USER], add_generation_prompt=True)
+        return self._sample([_USER]) != self._sample([_USER], add_generation_prompt=True)
 
     @cached_property
     def _modes(self) -> list[dict[str, bool]]:
         modes = [{}, *({"enable_thinking": on, "thinking": on} for on in (False, True))]
         by_prompt: dict[str, dict[str, bool]] = {}
         for mode in modes:
-            by_prompt.setdefault(self.render([_USER], add_generation_prompt=True, **mode), mode)
+            by_prompt.setdefault(self._sample([_USER], add_generation_prompt=True, **mode), mode)
         return list(by_prompt.values())
 
     def _after_reply(self, *more: Message) -> str:
-        return self.render([_USER, _REPLY, *more]).rpartition(_STAND_IN)[2]
+        return self._sample([_USER, _REPLY, *more]).rpartition(_STAND_IN)[2]
 
     @cached_property
     def closer(self) -> str:
@@ -70,7 +77,7 @@ class Template:
         function = {"name": _STAND_IN, "arguments": arguments}
         call = {"id": "123456789", "type": "function", "function": function, **function}
         with suppress(InputError):
-            return self.render([_USER, {"role": "assistant", "content": "", "tool_calls": [call]}])
+            return self._sample([_USER, {"role": "assistant", "content": "", "tool_calls": [call]}])
         return ""
 
     @cached_property

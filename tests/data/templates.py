@@ -89,6 +89,12 @@ TEMPLATES = {
         """{% if m.role != 'system' %}<{{ m.role }}>
 {{ messages[0].content if loop.index == ns.user and messages[0].role == 'system' }}{{ m.content }}<end>{% endif %}""",
     ),
+    # A result is followed by a line end, unless it is the last message.
+    "hermes": _template(
+        "<bot>¶{{ on }}{{ m.content }}" + _JSON + "<end>{{ off }}",
+        "<bot>¶",
+        "<{{ m.role }}>{{ m.content }}</r>{% if m.role == 'tool' and not loop.last %}¶{% endif %}<end>",
+    ),
     # The end of the text follows the last turn, and a call is only its arguments.
     "phi": _template("<bot>¶{{ on }}{{ m.content }}" + _NAMELESS + "<end>{{ off }}¶", "<bot>¶", last="<eos>"),
 }

@@ -161,3 +161,11 @@ def test_a_huge_conversation_is_rendered_and_tokenized_only_near_the_window(tmp_
     ids, scored = load(tmp_path, TEMPLATES["llama"], *messages, window=64, keep=keep)
     assert len(ids) == 64 and set(scored.replace("<eos>", "")) == {"b"}
     assert max(texts) < 2000 and max(chats) < 80
+
+
+@pytest.mark.parametrize(
+    "demand", ["{{ tools | length }}", "{% for m in messages[1::2] %}{{ '' * m.thinking.count('') }}{% endfor %}"]
+)
+def test_a_template_may_insist_on_tools_or_on_reasoning(tmp_path, demand):
+    messages = [say("user", "a"), say("assistant", "b", reasoning="c")]
+    assert load(tmp_path, demand + TEMPLATES["llama"], *messages, tools=[{"name": "f"}])[1] == "b<eos>"
