@@ -126,7 +126,7 @@ def _plan(model: Any, given: Any, calibration: Tensor | None) -> Plan:
     if isinstance(given, Plan):
         return given
     plan = _with_tables(model, given, calibration)
-    check_user_codecs(plan, torch.device("cpu"))
+    check_user_codecs(plan, layer_devices(model, plan.layout)[0])
     return plan
 
 

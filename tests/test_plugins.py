@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from kvlab.codecs.specs import build_codec, user_hashes, user_sources
+from kvlab.codecs.specs import build_codec, user_hashes
 
 FILES = {
     "lab_numbers.py": "STEP = 1\n",
@@ -56,7 +56,6 @@ def test_each_edit_runs_and_has_its_own_hash(source, name, file):
         hashes.append(tuple(user_hashes(codec)))
         assert codec.figures() == [2] * count + [1] * (4 - count)
         assert build_codec(spec) == codec
-        assert source / edited in user_sources(codec)
         edit(source / edited)
         assert tuple(user_hashes(codec)) == hashes[-1]
     assert len(set(hashes)) == 5

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kvlab.codecs.base import Codec
-from kvlab.plugins import class_files, class_hashes, named_classes, references
+from kvlab.plugins import class_hashes, named_classes, references
 
 build_codec = Codec.from_spec
 
@@ -65,11 +65,6 @@ def user_classes(value: Any) -> list[type]:
     own = [cls for cls in type(value).__mro__ if issubclass(cls, Codec) and not cls.__module__.startswith("kvlab.")]
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(type(value)) else ()
     return list(dict.fromkeys(own + user_classes([getattr(value, field.name, None) for field in fields if field.init])))
-
-
-def user_sources(value: Any) -> list[Path]:
-    """The files that define the `user_classes` of `value`, and the users' own files that those import."""
-    return sorted({path for cls in user_classes(value) for path in class_files(cls)})
 
 
 def user_hashes(value: Any) -> list[str]:

@@ -140,8 +140,11 @@ def hash_json(value: Any) -> str:
 def remembered(kind: str, key: str, make: Callable[[], Any]) -> Any:
     """A small value that takes long to make, kept as JSON in the cache. A damaged file is made again."""
     path = cache_root() / kind / f"{key}.json"
-    with suppress(FileNotFoundError, ValueError):
-        return json.loads(path.read_text())
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        value, checksum = json.loads(path.read_text())
+        if checksum == hash_json([key, value]):
+            return value
+    value = make()
     with atomic(path) as draft:
-        draft.write_text(json.dumps(value := make()))
+        draft.write_text(json.dumps([value, hash_json([key, value])]))
     return value

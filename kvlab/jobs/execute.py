@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import torch
 
-from kvlab.codecs.specs import user_sources
+from kvlab.codecs.specs import user_hashes
 from kvlab.errors import InputError, JobError
 from kvlab.files.disk import atomic, hash_file, hash_json, is_disk_full, set_aside
 from kvlab.files.text import read_json
@@ -44,7 +44,7 @@ def inspect(job: Job, shared: Shared) -> dict[str, Any]:
     if "model" in hashes:
         hashes["model_files"] = shared.once(("files", job.settings.model), job.settings.model.settings_hash)
     job.gate.check_measures(possible_measures(context))
-    codecs = [hash_file(path) for path in user_sources((job.settings.policy, job.runner))]
+    codecs = user_hashes((job.settings.policy, job.runner))
     facts = {"hashes": hashes | {"source": source_hash(), "codecs": codecs}, "versions": versions()}
     inputs = hash_json([job.metadata.settings_hash, facts])
     return {"config": job.metadata.config, **facts, "inputs": inputs, "python": platform.python_version()}
