@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import kvlab
-from kvlab.codecs.specs import user_sources
+from kvlab.codecs.specs import user_classes
 from kvlab.measure.context import source_hash
 from kvlab.measure.settings import Settings
 from kvlab.runners.evaluate import Evaluate
@@ -55,6 +55,6 @@ def test_private_names_of_libraries_stay_in_their_places():
 
 
 def test_hashes_tell_kvlabs_source_from_a_users_and_from_none():
-    assert user_sources(kvlab.Codec.from_spec({"name": "rotate", "inner": "transform"})) == []
+    assert not user_classes(kvlab.Codec.from_spec({"name": "rotate", "inner": "transform"}))
     with pytest.raises(AssertionError, match="no package"):
         source_hash("metrics")
