@@ -109,7 +109,8 @@ class Composer:
         return resolve(whole, GRID) if params else {}
 
     def compose(self, settings: Sequence[Setting]) -> Composed:
-        raw = self.raw(settings) | {"variants": None}  # they are overrides, and any that apply are among `settings`
+        raw = self.raw(settings)
+        raw["variants"] = None  # they are overrides, and any that apply are among `settings`
         choices = {str(group): str(name) for group, name in self.merged(settings).hydra.runtime.choices.items()}
         if isinstance(raw.get("mode"), str):  # an experiment's `mode: t3`, which the label must show
             choices["mode"] = raw["mode"]

@@ -9,7 +9,7 @@ from itertools import accumulate, islice
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString, RangeSweep, Transformer
+from hydra.core.override_parser.types import Quote, QuotedString, Transformer
 from hydra.errors import HydraException
 
 from kvlab.config.catalogue import GROUPS, options
@@ -151,10 +151,10 @@ def _grammar(key: str, text: str) -> list[Any]:
     require(max(depths, default=0) <= MAX_YAML_DEPTH, f"{key} is nested more than {MAX_YAML_DEPTH} levels deep.")
     try:
         override = OverridesParser.create().parse_override(f"{key}={text}")
-        value = override.value()
+        value: Any = override.value()
         if not override.is_sweep_override():
             return [value]
-        if isinstance(value, RangeSweep):
+        if override.is_range_sweep():
             check_job_count(float((value.stop - value.start) / value.step) if value.step else 0, f"{key}={text}")
         sweep = override.sweep_iterator(Transformer.str) if override.is_discrete_sweep() else iter(())
         texts = [str(item) for item in islice(sweep, MAX_JOBS + 1)]

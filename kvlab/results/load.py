@@ -165,7 +165,7 @@ def _csv(frame: pd.DataFrame) -> str:
     def inert(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
-    texts = {name: frame[name].map(inert) for name in frame.select_dtypes(exclude=["number", "bool"])}
+    texts = {str(name): frame[name].map(inert) for name in frame.select_dtypes(exclude=["number", "bool"])}
     # The writer quotes only the line ends that it writes itself, and a bare carriage return would start a row.
     pieces = frame.assign(**texts).to_csv(index=False, lineterminator="\r\n").split('"')
     return '"'.join(piece if quoted % 2 else piece.replace("\r\n", "\n") for quoted, piece in enumerate(pieces))
