@@ -172,7 +172,7 @@ def build(listed: str, model_type: str, dtype: torch.dtype = torch.float32) -> A
 def cache_bytes(cache: Any) -> int:
     """A stock cache's keys and values at 16 bits, as a query reads them: a full window also has that query's token."""
     total = 0
-    for layer in cache.layers:
+    for layer in getattr(cache, "self_attention_cache", cache).layers:
         for x in (getattr(layer, "keys", None), getattr(layer, "values", None)):
             if isinstance(x, torch.Tensor) and x.numel():
                 total += x.numel() + x.numel() // x.shape[-2] * (x.shape[-2] < TOKENS)

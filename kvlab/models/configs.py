@@ -61,10 +61,11 @@ def layout_from_config(config: Any) -> Layout:
         types = layer_types(text)
         own = len(types) - (getattr(text, "num_kv_shared_layers", 0) or 0)
         source = {kind: index for index, kind in enumerate(types[:own])}
+        reads_images = getattr(text, "cross_attention_layers", None) or ()  # Mllama's, which text skips
         layers = [
             _layer(text, index, kind, None if index < own else source[kind])
             for index, kind in enumerate(types)
-            if kind in _ATTENDING and index not in getattr(text, "cross_attention_layers", ())  # those read an image
+            if kind in _ATTENDING and index not in reads_images
         ]
     except (InputError, AttributeError, KeyError) as error:
         raise InputError(f"kvlab cannot hook the attention of this '{config.model_type}' model. {error}") from None

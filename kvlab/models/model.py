@@ -71,10 +71,12 @@ class Model:
         """Refuse a model whose logits are not what `logits` makes of its hidden states."""
         ids = torch.arange(4, device=self.device)[None]
         with torch.no_grad():
-            ours = self.logits(self.body(input_ids=ids, use_cache=False).last_hidden_state).float()
+            hidden = self.body(input_ids=ids, use_cache=False).last_hidden_state
+            fits = getattr(_head(self.hf), "in_features", hidden.shape[-1]) == hidden.shape[-1]
+            ours = (self.logits(hidden) if fits else hidden).float()
             stock = self.hf(input_ids=ids, use_cache=False).logits.float().to(ours.device)
         require(
-            ours.shape == stock.shape and (ours - stock).norm() <= 0.01 * stock.norm(),
+            fits and ours.shape == stock.shape and (ours - stock).norm() <= 0.01 * stock.norm(),
             f"This '{self.hf.config.model_type}' model changes its logits in a way that kvlab does not know. "
             "Measure it through kvlab.apply instead.",
         )

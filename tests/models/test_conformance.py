@@ -54,6 +54,7 @@ def test_a_family_gives_the_stock_logits_text_and_bytes(listed, family):
         ("doge", "computes with its attention mask"),
         ("minimax", "cache class of its own"),
         ("recurrent_gemma", "recurrent state in the model"),
+        ("electra", "changes its logits"),
         ("roberta", "positions from 0"),
     ],
 )
