@@ -10,7 +10,7 @@ from kvlab.jobs.job import Runner
 from kvlab.measure.context import Context
 from kvlab.measure.outcome import Outcome, protocol_columns
 from kvlab.measure.reference import trace_bytes, trace_origin, write_trace
-from kvlab.traces.trace import CONTENTS, Content, Trace
+from kvlab.traces.trace import CONTENTS, OWN_FILES, Content, Trace
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,9 @@ class Capture(Runner):
                 old and same and CONTENTS.index(old.content) <= CONTENTS.index(_content(context)),
                 f"{path} holds something else, which this capture would replace. Choose another out=, or delete it.",
             )
+            files = (file.relative_to(path).as_posix() for file in path.rglob("*") if not file.is_dir())
+            others = sorted(name for name in files if not OWN_FILES.fullmatch(name))
+            require(not others, f"{path} also holds {', '.join(others[:3])}, which a capture would delete. Move it.")
 
 
 def _content(context: Context) -> Content:

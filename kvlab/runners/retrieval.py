@@ -64,8 +64,8 @@ class Retrieval(Runner):
         answers, documents = sum(len(each.questions) for each in prompts), [each.document for each in prompts]
         what = f"retrieval at up to {max(self.lengths)} tokens, {answers} answers in {len(prompts)} prompts"
         tokens, summary = force_answers(context, ready_plan(context), _corpus(prompts), documents, self.name, what)
-        by_prompt = enumerate(zip(prompts, tokens.groupby("window"), strict=True))
-        table = pd.DataFrame(row for number, (prompt, (_, own)) in by_prompt for row in _answers(number, prompt, own))
+        groups = tokens.groupby("window")
+        table = pd.DataFrame(row for at, each in enumerate(prompts) for row in _answers(at, each, groups.get_group(at)))
         summary |= {score: table[score].mean() for score in _SCORES}
         if not table["exact_match_ref"].any():
             summary["remarks"].append("The unquantized model finds no answer either, so exact match shows nothing.")

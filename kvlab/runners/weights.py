@@ -22,6 +22,7 @@ from kvlab.measure.progress import progress
 from kvlab.measure.reference import reference_trace
 from kvlab.models.loading.dequantized import Weight, stored_weights
 from kvlab.models.loading.source import ModelSource
+from kvlab.results.intervals import interval_remarks
 from kvlab.results.report.layout import table_text
 
 _SAME_MODEL = "Give weights.reference the model that this checkpoint was made from."
@@ -134,7 +135,8 @@ def _measure(weight: Weight, original: Weight) -> dict[str, Any]:
 
 def _describe(context: Context, tensors: pd.DataFrame, summary: Mapping[str, Any]) -> str:
     def figure(mean: str, ends: str, form: str) -> str:
-        return f"{summary[mean]:{form}} [{summary[f'{ends}_low']:{form}}, {summary[f'{ends}_high']:{form}}]"
+        low, high = summary[f"{ends}_low"], summary[f"{ends}_high"]
+        return f"{summary[mean]:{form}}" + ("" if math.isnan(low) else f" [{low:{form}}, {high:{form}}]")
 
     table = [["scheme", "tensors", "values", "bits", "median nmse", "worst nmse", "worst tensor"]]
     for scheme, rows in tensors.groupby("scheme"):
@@ -151,6 +153,7 @@ def _describe(context: Context, tensors: pd.DataFrame, summary: Mapping[str, Any
         f"Perplexity       {summary['ppl']:.3f} against {summary['ppl_ref']:.3f}, "
         f"{figure('ppl_drift', 'ppl_drift', '+.2%')}",
         f"Top-1 agreement  {figure('top1_agreement', 'top1', '.3f')}",
+        *interval_remarks(summary),
         f"Every tensor: {context.settings.out / 'weights.parquet'}",
     ]
     return "\n".join(lines)

@@ -8,6 +8,7 @@ window_W/layer_N.safetensors   k and v unless the layer shares another's, and op
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -32,6 +33,7 @@ FORMAT_VERSION = 1
 MAX_LAYERS = 1024
 Content = Literal["hidden", "kv", "qkv"]
 CONTENTS: tuple[Content, ...] = ("hidden", "kv", "qkv")  # each holds all that the one before it does
+OWN_FILES = re.compile(r"(trace|checksums)\.json|(scoring|window_\d+/(tokens|layer_\d+))\.safetensors")
 
 Visitor = Callable[[Layer, Tensor | None, Tensor, Tensor, Scoring], None]
 """Takes a layer and its queries, keys and values for one window, `[1, heads, tokens, channels]`."""

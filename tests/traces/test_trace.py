@@ -60,6 +60,13 @@ def test_the_same_capture_can_be_run_again(trace):
     assert Trace(trace).verify() == before
 
 
+def test_a_capture_deletes_no_file_of_the_users(trace):
+    (trace / "notes.txt").write_text("mine")
+    with pytest.raises(kvlab.InputError, match=r"also holds notes\.txt"):
+        kvlab.run(*TINY, "runner=capture", f"out={trace.parent}")
+    assert (trace / "notes.txt").read_text() == "mine"
+
+
 def change_keys(trace, change):
     tensors = {name: x.clone() for name, x in load_file(trace / LAYER).items()}
     save_file(tensors | {"k": change(tensors["k"]).contiguous()}, trace / LAYER)
