@@ -118,6 +118,7 @@ def test_kept_decodings_are_made_once_and_are_not_counted():
 
     policy = kvlab.RulePolicy(rules=(kvlab.Rule(Counting()),), page_size=4)
     kept, packed = (kvlab.PagedCache(model(), policy, keep_decoded=keep) for keep in (True, False))
+    decoded.clear()  # making a cache audits a codec of the user's
     step(model(), tokens(150), kept, [9, 3, *[1] * 138])
     assert len(decoded) == len(set(decoded)) == 2 * 2 * 37
     step(model(), tokens(150), packed, [150])
