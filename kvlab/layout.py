@@ -31,10 +31,6 @@ class Layer:
     rope: Rope | None = None  # None where it is not known, as for an imported trace
     chunked: bool = False  # the window does not slide, but starts afresh at each multiple of its size
 
-    def __post_init__(self) -> None:
-        if not self.chunked:
-            del vars(self)["chunked"]  # saved caches list a layer's `vars`, and must match with or without this field
-
     @property
     def reach(self) -> Reach:
         return Reach(self.window, self.chunked)

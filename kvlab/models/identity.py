@@ -3,7 +3,6 @@
 import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -57,7 +56,10 @@ def require_as_saved(model: Any, source: ModelSource) -> None:
 def identity(model: Any, layout: Layout) -> dict[str, Any]:
     """What a saved cache must have in common with the model that it is loaded for."""
     config = model.config.get_text_config(decoder=True)
-    layers = [list(vars(replace(layer, rope=None)).values()) for layer in layout.layers]
+    layers = [
+        [x.index, x.kv_heads, x.k_channels, x.v_channels, x.window, x.latent, x.reads, "chunked" if x.chunked else None]
+        for x in layout.layers
+    ]
     return {"weights": fingerprint(model), "layers": layers, "rope": getattr(config, "rope_parameters", None)}
 
 

@@ -15,7 +15,7 @@ from kvlab.attention.readers import OnePassReader, PlanReader
 from kvlab.errors import require
 from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.generating import watch_generate
-from kvlab.models.hooks import Counter, ReaderCache, hooked, text_configs
+from kvlab.models.hooks import Counter, HybridCounter, ReaderCache, hooked, text_configs
 from kvlab.models.paged import LiveCache, Prefill, check_prefill
 from kvlab.models.positions import RopeSwitch, places_images
 from kvlab.policies.plan import Plan
@@ -128,7 +128,10 @@ class _Router:
             cache = LiveCache(model, plan, prefill, keep_decoded)
             # Assisted decoding has prepared the cache that this one replaces, and asks for the logits of its drafts.
             for index, layer in enumerate(foreign.layers[: len(cache.layers)] if foreign is not None else ()):
-                cache.layers[index] = cache.layers[index] if isinstance(cache.layers[index], Counter) else layer
+                if not isinstance(own := cache.layers[index], Counter):
+                    cache.layers[index] = layer
+                elif isinstance(own, HybridCounter) and layer.record_past:
+                    own.activate_past_recording(layer.recurrent_states_to_keep)
             if isinstance(drafts := inputs.get("logits_to_keep"), int) and drafts > 1:
                 cache.record()
             return cache

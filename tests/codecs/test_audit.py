@@ -116,7 +116,9 @@ CHEATS = [InAGlobal, UnderAKey, OnTheInstance, OnATensor, OnlyClaims, FlattensIt
 CHEATS += [codecs.HidesItsScales, codecs.FusesWrongly, codecs.Undercounts]
 
 
-@pytest.mark.parametrize("cheat", [*(cls() for cls in CHEATS), HidesAMean(build_codec("m0"))], ids=repr)
+@pytest.mark.parametrize(
+    "cheat", [*(cls() for cls in CHEATS), HidesAMean(build_codec("m0"))], ids=lambda codec: type(codec).__name__
+)
 def test_a_cheat_is_refused_wherever_it_is(cheat):
     for codec in placed(cheat):
         with pytest.raises(kvlab.InputError, match=f"{type(cheat).__name__} breaks the codec contract"):

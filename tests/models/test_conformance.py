@@ -164,3 +164,9 @@ def test_a_trace_keeps_its_chunks_and_explain_sizes_them_when_full(tmp_path):
     table = kvlab.run(*model, "runner=explain", "policy=none", context, f"out={tmp_path / 'explain'}").table("explain")
     stock = getattr(hf(tokens(conformance.TOKENS), use_cache=True), CACHE_ARGUMENT)
     assert table.most_bytes.sum() == conformance.cache_bytes(stock)
+
+
+def test_a_hybrid_layer_can_take_back_drafts_under_apply():
+    hf, ids, options = built("falcon_h1"), tokens(6).repeat(1, 4) % 200, {"max_new_tokens": 6, "do_sample": False}
+    with kvlab.apply(hf, aged()):
+        assert torch.equal(hf.generate(ids, prompt_lookup_num_tokens=3, **options), hf.generate(ids, **options))

@@ -191,7 +191,7 @@ class VllmPolicy(Policy):
         listed = self._listed(layout)
         idle = sorted(listed - {layer.index for layer in layout.cached})
         require(not idle, f"policy.skip_layers: layers {idle} hold no cache of their own. Remove them.")
-        sliding = {layer.index for layer in layout.cached if layer.window is not None and self._skips_sliding}
+        sliding = {x.index for x in layout.cached if x.window is not None and not x.chunked and self._skips_sliding}
         require(sliding or not self._skips_sliding, "policy.skip_layers: this model has no sliding_window layer.")
         return listed | sliding | self._boundary(layout)
 
