@@ -165,7 +165,9 @@ def _csv(frame: pd.DataFrame) -> str:
     def inert(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
-    texts = {str(name): frame[name].map(inert) for name in frame.select_dtypes(exclude=["number", "bool"])}
+    # Scripts pass these two on as arguments. kvlab writes them, with any user's text quoted for a shell.
+    names = frame.select_dtypes(exclude=["number", "bool"]).columns.difference(["engine_flags", "overrides"])
+    texts = {str(name): frame[name].map(inert) for name in names}
     # The writer quotes only the line ends that it writes itself, and a bare carriage return would start a row.
     pieces = frame.assign(**texts).to_csv(index=False, lineterminator="\r\n").split('"')
     return '"'.join(piece if quoted % 2 else piece.replace("\r\n", "\n") for quoted, piece in enumerate(pieces))

@@ -109,7 +109,7 @@ def test_a_name_that_is_too_long_is_refused_before_any_work(tmp_path):
 def test_csv_holds_no_formula_and_parquet_holds_the_text_as_typed(tmp_path):
     formulas, plain = ['=HYPERLINK("x")', "+1+1", "-A1", "@SUM(1)", "\t=1", " =1"], ["a=b", 'a\r=1 "b"\r\n=2']
     table = pd.DataFrame({"text": [*formulas, *plain], "drift": -0.5})
-    land(tmp_path, "a", label=formulas[0], tables={"generations": table})
+    land(tmp_path, "a", label=formulas[0], engine_flags="-ctk q4_0", tables={"generations": table})
     rebuild(tmp_path)
     results = kvlab.load(tmp_path)
     (summary,), rows = (
@@ -117,4 +117,4 @@ def test_csv_holds_no_formula_and_parquet_holds_the_text_as_typed(tmp_path):
     )
     assert (summary["label"], results.summary["label"][0]) == (f"'{formulas[0]}", formulas[0])
     assert [row["text"] for row in rows] == [*(f"'{text}" for text in formulas), *plain]
-    assert {row["drift"] for row in rows} == {"-0.5"}
+    assert {row["drift"] for row in rows} == {"-0.5"} and summary["engine_flags"] == "-ctk q4_0"
