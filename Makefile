@@ -3,6 +3,9 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check -c constraints.txt
 
+# Packages are compiled as they are first imported. Were that not kept, each process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: quickstart test lint install
 
 quickstart: install
