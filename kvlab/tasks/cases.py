@@ -1,0 +1,28 @@
+"""Prompts as tokens, ready to be answered: a context that is prefilled once, and the questions that each follow it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+Judge = Callable[[str, str | None], Mapping[str, float]]
+"""Takes an output, and the unquantized model's unless it is that one. Gives `score`, from 0 to 1, and other columns."""
+
+
+@dataclass(frozen=True)
+class Ask:
+    question: str  # as tasks.parquet shows them
+    answer: str
+    ids: tuple[int, ...]  # what comes between the context and the reply; never empty
+    draft: tuple[int, ...]  # a guess at the reply. It changes no output, but saves a step for each token that is right
+    new_tokens: int
+    judge: Judge
+    ends_when_right: bool  # no later token could lower a score of 1, so the reply may stop there
+
+
+@dataclass(frozen=True)
+class Case:
+    """No question sees another, nor another's reply, unless its own `ids` hold them."""
+
+    task: str
+    length: int  # as asked for; for a user's file, that of the longest prompt
+    context: tuple[int, ...]  # may be empty
+    asks: tuple[Ask, ...]
