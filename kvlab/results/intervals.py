@@ -1,4 +1,4 @@
-"""95% intervals of a mean over scored tokens, by a seeded block bootstrap."""
+"""95% intervals of a mean over scored tokens or answers, by a seeded block bootstrap."""
 
 import math
 from collections.abc import Mapping
@@ -12,8 +12,9 @@ _SEED = 0
 _RESAMPLES = 2000
 # No resample leaves the range of the windows' means, and n of those lie all to one side of the truth with a chance of
 # 2 / 2**n or more. That is under 5% from six on.
-_FEWEST_WINDOWS = 6
+FEWEST_WINDOWS = 6
 _NORMAL = 1.959964
+_ROUNDING = 1e-12  # what is left of partial scores that cancel
 # The series in `_student` is too short for the fewest degrees of freedom.
 _STUDENT = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}
 
@@ -33,7 +34,7 @@ def mean_interval(values: ArrayLike, windows: ArrayLike, by_window: bool = False
     order = np.argsort(windows, kind="stable")
     starts = _unit_starts(np.unique(windows, return_counts=True)[1], by_window)
     units = len(starts)
-    if units < (_FEWEST_WINDOWS if by_window else 2):
+    if units < (FEWEST_WINDOWS if by_window else 2):
         return math.nan, math.nan
     sums, sizes = np.add.reduceat(values[order], starts), np.diff(starts, append=len(values))
     draws = _draws(units)
@@ -46,12 +47,47 @@ def mean_interval(values: ArrayLike, windows: ArrayLike, by_window: bool = False
     return float(min(max(low, seen.min()), mean)), float(max(min(high, seen.max()), mean))
 
 
+def score_interval(scores: ArrayLike, windows: ArrayLike, least: float = 0) -> tuple[float, float]:
+    """The 95% interval of the mean of `scores`, from `least` to 1, which resamples whole `windows`.
+
+    A bootstrap knows only what it drew, so equal scores would give it no width. But n windows miss, one time in
+    twenty, a kind of window that makes up about 3 / n of all (the rule of three). Each arm takes in, in quadrature,
+    how far such windows could move the mean. Where every window scores 0 or 1, the result is close to Wilson's.
+    """
+    low, high = mean_interval(scores, windows, by_window=True)
+    if math.isnan(low):
+        return low, high
+    mean, unseen = float(np.asarray(scores, dtype=np.float64).mean()), 1 - 0.05 ** (1 / len(np.unique(windows)))
+    below, above = math.hypot(mean - low, unseen * (mean - least)), math.hypot(high - mean, unseen * (1 - mean))
+    return max(mean - below, least), min(mean + above, 1)
+
+
+def gap_interval(gaps: ArrayLike, windows: ArrayLike) -> tuple[float, float]:
+    """As `score_interval`, for paired differences of scores.
+
+    Whether it holds zero is left to the bootstrap: between equals, unseen windows favour neither. As in a sign test,
+    a verdict takes `FEWEST_WINDOWS` windows that differ.
+    """
+    low, high = mean_interval(gaps, windows, by_window=True)
+    if math.isnan(low):
+        return low, high
+    wide_low, wide_high = score_interval(gaps, windows, least=-1)
+    if (low <= _ROUNDING and high >= -_ROUNDING) or _differing(gaps, windows) < FEWEST_WINDOWS:
+        return min(wide_low, 0), max(wide_high, 0)
+    return (low, wide_high) if low > 0 else (wide_low, high)
+
+
+def _differing(gaps: ArrayLike, windows: ArrayLike) -> int:
+    sums = np.bincount(np.unique(windows, return_inverse=True)[1], np.asarray(gaps, dtype=np.float64))
+    return int((np.abs(sums) > _ROUNDING).sum())
+
+
 def interval_remarks(summary: Mapping[str, Any]) -> list[str]:
     """Why a job's summary has no intervals, if whole windows were to be resampled."""
     if summary.get("resample") != "window" or not math.isnan(summary.get("kl_low", 0)):
         return []
     return [
-        f"There are no intervals or ties: they resample whole conversations or prompts, and need {_FEWEST_WINDOWS} or "
+        f"There are no intervals or ties: they resample whole conversations or prompts, and need {FEWEST_WINDOWS} or "
         "more. Raise data.windows, or give more prompts."
     ]
 

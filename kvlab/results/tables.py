@@ -15,6 +15,11 @@ _VERSION_KEY = b"kvlab_format_version"
 _BESIDE_KEY = b"kvlab_tables"  # in a summary: the tables that were written with it
 CONTEXTS = ("8k", "32k", "128k")
 EXACT_AGES = ("sink", "recent", "exact")
+# The flags of the table `tasks`. The summary has the mean of each under the same name.
+ANSWER_FLAGS = (
+    *("same_text", "loops", "loops_ref", "loops_log", "tool_agreement", "arguments_agreement"),
+    *("json_valid", "json_valid_ref", "tool_match", "tool_match_ref", "arguments_match", "arguments_match_ref"),
+)
 
 
 def _schema(*runs: tuple[str, pa.DataType]) -> pa.Schema:
@@ -38,6 +43,9 @@ SCHEMAS = {
         ("declared", _FLAG),
         ("runner settings protocol protocol_text resample schedule unread", _TEXT),
         ("engine_flags engine_checked remarks command error", _TEXT),
+        ("task_score task_score_low task_score_high task_score_ref task_drop task_drop_low task_drop_high", _REAL),
+        ("task_answers task_contexts", _WHOLE),
+        (" ".join(flag for flag in ANSWER_FLAGS if flag != "same_text"), _REAL),
     ),
     "pages": _schema(
         ("job", _TEXT),

@@ -1,0 +1,64 @@
+"""What a job's table `tasks`, with a row for each answer, adds to its summary."""
+
+from typing import Any
+
+import pandas as pd
+
+from kvlab.results.intervals import FEWEST_WINDOWS, gap_interval, score_interval
+from kvlab.results.tables import ANSWER_FLAGS
+
+LOWEST_TELLING_SCORE = 0.2  # of the unquantized model. Below it, a policy has next to nothing to lose.
+_MOST_PLACES = 6
+
+
+def summarize_answers(table: pd.DataFrame) -> dict[str, Any]:
+    """The summary's task columns, and `remarks`, a list of sentences. Intervals resample contexts."""
+    score, reference = table["score"].to_numpy(float), table["score_ref"].to_numpy(float)
+    summary: dict[str, Any] = {
+        "task_score": float(score.mean()),
+        "task_score_ref": float(reference.mean()),
+        "task_drop": float((reference - score).mean()),
+        "task_answers": len(table),
+        "task_contexts": table["window"].nunique(),
+    }
+    summary["task_score_low"], summary["task_score_high"] = score_interval(score, table["window"])
+    summary["task_drop_low"], summary["task_drop_high"] = gap_interval(reference - score, table["window"])
+    for flag in ANSWER_FLAGS:
+        if flag in table and table[flag].notna().any():
+            summary[flag] = float(table[flag].dropna().astype(float).mean())
+    remarks = _too_hard(table, summary["task_score_ref"])
+    if summary["task_contexts"] < FEWEST_WINDOWS:
+        remarks.append(
+            f"Task scores have no intervals or ties: they resample whole contexts, and need {FEWEST_WINDOWS} or more, "
+            f"not {summary['task_contexts']}. Ask for more samples, or give more contexts."
+        )
+    return summary | {"remarks": remarks}
+
+
+def by_place(table: pd.DataFrame) -> pd.DataFrame:
+    """`table` with each answer's `place`: its length, or "all" in a task whose contexts each have their own."""
+    groups = table.assign(length=table["length"].fillna(-1)).groupby("task", observed=True)
+    lengths, contexts = (groups[column].transform("nunique") for column in ("length", "window"))
+    pooled = table["length"].isna() | ((lengths > 3) & (2 * lengths > contexts))
+    places = table["length"].fillna(0).astype(int).astype(str).mask(pooled, "all")
+    return table.assign(place=places).sort_values(["task", "length"], kind="stable")
+
+
+def _too_hard(table: pd.DataFrame, overall: float) -> list[str]:
+    if overall < LOWEST_TELLING_SCORE:
+        return [
+            f"The unquantized model scores only {overall:.1%}, too low to tell what a policy loses. Use a stronger "
+            "model, shorter contexts or easier tasks."
+        ]
+    means = by_place(table).groupby(["task", "place"], sort=False, observed=True, as_index=False)[["score_ref"]].mean()
+    hard = [
+        f"{task}{'' if place == 'all' else f' at {place} tokens'} ({float(mean):.0%})"
+        for task, place, mean in means[means["score_ref"] < LOWEST_TELLING_SCORE].to_numpy()
+    ]
+    if not hard:
+        return []
+    more = f" and {len(hard) - _MOST_PLACES} more" if len(hard) > _MOST_PLACES else ""
+    return [
+        f"The unquantized model scores too low to tell what a policy loses on {', '.join(hard[:_MOST_PLACES])}{more}. "
+        "Those answers count in task_score, and dilute task_drop."
+    ]
