@@ -9,13 +9,11 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, cast
 
-from hydra.core.config_loader import ConfigLoader
 from hydra.errors import HydraException
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from kvlab.config.catalogue import GRID, PRIMARY, UNREADABLE, config_loader, options
+from kvlab.config.catalogue import GRID, UNREADABLE, Loader, config_loader, options
 from kvlab.config.interpolation import (
     Config,
     blaming_sources,
@@ -77,7 +75,7 @@ class Composed:
 class Composer:
     """Hydra merges the files. Values are then set here, so that a policy file's own keys can be overridden too."""
 
-    def __init__(self, loader: ConfigLoader) -> None:
+    def __init__(self, loader: Loader) -> None:
         self.loader = loader
         self._merged: dict[tuple[str, ...], DictConfig] = {}
 
@@ -86,7 +84,7 @@ class Composer:
         texts = tuple(s.text for s in settings if s.for_hydra and not _is_bare_codec(s))
         if texts not in self._merged:
             try:
-                merged = self.loader.load_configuration(PRIMARY, list(texts), RunMode.MULTIRUN, from_shell=False)
+                merged = self.loader(texts)
             except (HydraException, OmegaConfBaseException, AttributeError, ValueError) as error:  # Hydra leaks both
                 cause = str(error).partition("Config search path")[0].strip() or str(error.__cause__)
                 extra = " Ray and Slurm need kvlab's extras `ray` and `slurm`." if "hydra/launcher" in cause else ""

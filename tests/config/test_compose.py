@@ -1,8 +1,10 @@
+import os
 from itertools import permutations
 
 import pytest
 
 from kvlab.codecs.specs import codec_text
+from kvlab.config.catalogue import config_loader
 from kvlab.config.compose import compose_policy
 
 
@@ -26,3 +28,27 @@ def test_a_policy_in_configs_finds_its_tables_beside_it(tmp_path, monkeypatch):
     folder.mkdir(parents=True)
     (folder / "found.yaml").write_text("tables: found.safetensors\nrules: [{codec: transform}]")
     assert compose_policy(["policy=found"]).tables.absolute() == folder / "found.safetensors"
+
+
+def test_an_edit_is_seen_though_the_files_size_and_time_stay(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = tmp_path / "configs/policy/kivi.yaml"
+    built_in = compose_policy(["policy=kivi"])
+    path.parent.mkdir(parents=True)
+    for sink in (1, 2, 1):
+        path.write_text(f"sink: {sink}\nrules: [{{codec: q4_0}}]")
+        os.utime(path, (0, 0))
+        assert compose_policy(["policy=kivi"]).sink == sink
+        assert compose_policy(["policy=file", f"policy.path={path}"]).sink == sink
+    path.unlink()
+    assert compose_policy(["policy=kivi"]) == built_in
+
+
+def test_a_file_that_the_environment_chooses_is_chosen_anew(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "experiments").mkdir()
+    (tmp_path / "experiments/mine.yaml").write_text("defaults:\n  - override /mode: ${oc.env:MODE}")
+    for mode in ("q4_0", "q8_0"):
+        monkeypatch.setenv("MODE", mode)
+        with config_loader() as loader:
+            assert loader(("+experiment=mine",)).mode.name == mode
