@@ -1,6 +1,8 @@
 """Text that needs no file from the user: Python's language reference, and WikiText-2."""
 
+import hashlib
 import logging
+from pathlib import Path
 from typing import Literal
 
 import huggingface_hub
@@ -21,6 +23,12 @@ def builtin_text() -> str:
     from pydoc_data.topics import topics
 
     return "\n".join(topics[name] for name in sorted(topics))
+
+
+def is_wikitext2(path: Path) -> bool:
+    """Whether a file is a raw split as it was published. Neither has 2 MiB."""
+    with path.open("rb") as file:
+        return hashlib.sha256(file.read(1 << 21)).hexdigest() in WIKITEXT_SHA256.values()
 
 
 def wikitext2(split: Literal["test", "validation"]) -> str:

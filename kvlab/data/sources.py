@@ -1,7 +1,7 @@
 """The `data` settings, and the scored and calibration windows that they give."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -12,10 +12,11 @@ import torch
 from kvlab.data.chat import ChatReader, Keep
 from kvlab.data.messages import read_messages
 from kvlab.data.overlap import ScoredText
-from kvlab.data.public import builtin_text, wikitext2
+from kvlab.data.public import builtin_text, is_wikitext2, wikitext2
 from kvlab.data.readers import JSONL_SUFFIXES, Text
 from kvlab.data.template import Template
 from kvlab.data.tokenizer import MARGIN, Tokenizer, added_bos, decode, first_tokens
+from kvlab.data.typography import typography_remarks
 from kvlab.data.windows import Corpus, Window, hash_text, text_window
 from kvlab.errors import InputError, require
 from kvlab.files.text import json_lines
@@ -89,8 +90,14 @@ def load_corpus(data: Data, tokenizer: Tokenizer) -> Corpus:
     """The windows to score."""
     data.check()
     if data.name == "chat":
-        return _first_conversations(data, tokenizer, "data")
-    return _first_windows(data.text(), data, tokenizer, data.source, "data")
+        corpus = _first_conversations(data, tokenizer, "data")
+    else:
+        corpus = _first_windows(data.text(), data, tokenizer, data.source, "data")
+    if data.path is None or is_wikitext2(data.path):  # no editor has touched a published text
+        return corpus
+    typed = _warn(typography_remarks(decode(tokenizer, window.ids.tolist()) for window in corpus.windows))
+    # Results are passed on, so they name a file without its folder.
+    return replace(corpus, remarks=(*(each.replace(data.source, data.path.name) for each in corpus.remarks), *typed))
 
 
 def load_calibration(
@@ -120,6 +127,12 @@ def load_calibration(
                 f"Tables fitted on it would flatter the policy. {_OWN_TEXT}."
             )
     return corpus
+
+
+def _warn(remarks: Sequence[str]) -> tuple[str, ...]:
+    for remark in remarks:
+        log.warning("%s", remark)
+    return tuple(remarks)
 
 
 def _check_size(tokens: int, source: str, group: str) -> None:
@@ -192,10 +205,12 @@ def _first_conversations(data: Data, tokenizer: Tokenizer, group: str) -> Corpus
     reader = _chat_reader(data, tokenizer)
     try:
         found = (reader.window(record, where) for where, record in json_lines(data.file))
-        return _chat_corpus(found, data, tokenizer, group)
+        corpus = _chat_corpus(found, data, tokenizer, group)
     finally:  # the notes may be why nothing is left to score
-        for note, places in reader.notes.items():
-            log.warning("%s%s: %s", places[0], f" and {len(places) - 1} more" * (len(places) > 1), note)
+        notes = _warn(
+            [f"{at[0]}{f' and {len(at) - 1} more' * (len(at) > 1)}: {note}" for note, at in reader.notes.items()]
+        )
+    return replace(corpus, remarks=(*notes, *corpus.remarks))
 
 
 def _chat_corpus(found: Iterable[Window], data: Data, tokenizer: Tokenizer, group: str) -> Corpus:
@@ -214,14 +229,13 @@ def _chat_corpus(found: Iterable[Window], data: Data, tokenizer: Tokenizer, grou
         f"No conversation in {path} has a token to score within {group}.window. "
         f"Raise {group}.window, set data.keep=end, or check that replies have the role 'assistant'.",
     )
-    if skipped:
-        fix = " data.keep=end keeps a long one's last reply." * (data.keep == "start")
-        log.warning(
-            "Skipped %d conversations of %s with no assistant token within %s.window.%s", skipped, path, group, fix
-        )
+    fix = " data.keep=end keeps a long one's last reply." * (data.keep == "start")
+    remark = f"Skipped {skipped} conversations of {path} with no assistant token within {group}.window.{fix}"
+    remarks = _warn([remark] if skipped else [])
     if len(kept) < windows:
         log.warning("%s fills only %d of the %d windows asked for.", path, len(kept), windows)
-    return Corpus(tuple(kept), hash_text(decode(tokenizer, window.ids.tolist()) for window in kept), independent=True)
+    text_hash = hash_text(decode(tokenizer, window.ids.tolist()) for window in kept)
+    return Corpus(tuple(kept), text_hash, independent=True, remarks=remarks)
 
 
 def _last_conversations(data: Data, tokenizer: Tokenizer, seen: ScoredText) -> Corpus:

@@ -10,7 +10,7 @@ from kvlab.measure.layerwise import Layerwise
 from kvlab.measure.logits import summarize_tokens
 from kvlab.measure.outcome import Outcome, ledger_columns, protocol_columns
 from kvlab.measure.reference import bf16_kl, reference_trace, replays
-from kvlab.measure.remarks import float16_remarks
+from kvlab.measure.remarks import float16_remarks, text_remarks
 from kvlab.measure.settings import Measure
 from kvlab.policies.plan import Plan
 
@@ -18,13 +18,13 @@ from kvlab.policies.plan import Plan
 def evaluate(context: Context, plan: Plan, measures: Sequence[Measure], length: int | None = None) -> Outcome:
     """Measure `plan` on the job's text or trace. With logits, `length` adds `context_bits`: the bits at that length."""
     settings, pages, attention = context.settings, "pages" in measures, "attention" in measures
-    if not settings.trace:
+    if not settings.trace:  # `measure_drift` would refuse too, but only after the pages have been measured
         context.model.check_rope(plan, (len(window.ids) for window in context.corpus.windows))
     layerwise = Layerwise(plan, settings.sample, pages=pages, attention=attention)
     for number, (scored, replay) in enumerate(replays(context, attention) if pages or attention else ()):
         layerwise.measure(number, scored, replay)
     ledger, summary, tables = layerwise.ledger, layerwise.summary(), layerwise.tables()
-    remarks = layerwise.remarks()
+    remarks = [*text_remarks(context), *layerwise.remarks()]
     if "logits" in measures:
         corpus, model = context.corpus, context.model
         model.check_head()

@@ -16,6 +16,7 @@ from kvlab.files.disk import remembered
 from kvlab.layout import Layer
 from kvlab.measure.context import Context, corpus_hash, source_hash, versions
 from kvlab.measure.drift import drift_table
+from kvlab.measure.logits import Head
 from kvlab.measure.progress import progress
 from kvlab.measure.settings import Settings
 from kvlab.models.model import Model
@@ -100,16 +101,24 @@ def measures_bf16(settings: Settings) -> bool:
 
 def bf16_kl(context: Context, trace: Trace) -> float | None:
     """The KL, on the first window, of merely running the model in bfloat16. None unless it now runs in float32."""
-    settings, window = context.settings, context.corpus.windows[0]
-    if not measures_bf16(settings):
+    if not measures_bf16(context.settings):
         return None
+    model = context.model
+
+    def hidden(ids: Tensor) -> Tensor:
+        with model.in_bfloat16():
+            return model.hidden(ids, read_exact).float()
+
+    return first_window_kl(context, trace, "bfloat16", hidden, lambda x: model.logits(x).to(torch.bfloat16))
+
+
+def first_window_kl(context: Context, trace: Trace, name: str, hidden: Callable[[Tensor], Tensor], head: Head) -> float:
+    """The KL of another way to run the model, from ids to hidden states to logits. It is cached under `name`."""
+    window = context.corpus.windows[0]
 
     def measure() -> float:
-        model = context.model
-        with model.in_bfloat16():
-            hidden = model.hidden(window.ids[None], read_exact).float()
-        drift = drift_table([window], hidden, trace.hidden, lambda x: model.logits(x).to(torch.bfloat16), model.logits)
+        drift = drift_table([window], hidden(window.ids[None]), trace.hidden, head, context.model.logits)
         return float(drift["kl"].mean())
 
-    key = context.run_key(window.ids.tolist(), window.scored.tolist(), source_hash())
+    key = context.run_key(name, window.ids.tolist(), window.scored.tolist(), source_hash())
     return float(remembered("yardsticks", key, measure))

@@ -1,4 +1,4 @@
-"""What a reader of a result should know: options that changed nothing, and what 16-bit exact tokens would add."""
+"""What a reader of a result should know: of its text, of idle options, and what 16-bit exact tokens would add."""
 
 from dataclasses import replace
 
@@ -8,17 +8,19 @@ from torch import Tensor
 from kvlab.attention.readers import read_exact
 from kvlab.attention.scoring import Scoring
 from kvlab.codecs.probes import fitted, random_pages
-from kvlab.files.disk import remembered
 from kvlab.layout import KINDS, Layer
-from kvlab.measure.context import Context, source_hash
-from kvlab.measure.drift import drift_table
-from kvlab.measure.reference import measures_bf16
+from kvlab.measure.context import Context
+from kvlab.measure.reference import first_window_kl, measures_bf16
 from kvlab.measure.settings import Settings
 from kvlab.numerics.casts import saturate
 from kvlab.policies.plan import Plan
 from kvlab.traces.trace import Trace
 
 _NOTABLE_SHARE, _NOTABLE_KL = 0.1, 1e-4
+
+
+def text_remarks(context: Context) -> list[str]:
+    return [] if context.settings.trace else list(context.corpus.remarks)
 
 
 def idle_options(settings: Settings, plan: Plan) -> list[str]:
@@ -40,7 +42,7 @@ def idle_options(settings: Settings, plan: Plan) -> list[str]:
 
 def _seed_matters(plan: Plan) -> bool:
     """Tried, not declared, so that it holds for a user's codec too."""
-    for codec, site in {stage.codec: plan.unit_site(group, stage) for group, stage in plan.stages()}.items():
+    for codec, site in plan.codec_sites().items():
         x, sites = random_pages(site), [fitted(codec, replace(site, seed=seed)) for seed in (0, 1)]
         if not torch.equal(*(codec.round_trip(x, each).values for each in sites)):
             return True
@@ -49,7 +51,7 @@ def _seed_matters(plan: Plan) -> bool:
 
 def float16_remarks(context: Context, plan: Plan, trace: Trace, kl: float) -> list[str]:
     """Exact tokens are counted at 16 bits but held in float32, which flatters a model that float16 hurts."""
-    model, window = context.model, context.corpus.windows[0]
+    model = context.model
     all_stored = plan.policy.stores_at_once and all(group.stages for group in plan.all_groups())
     if all_stored or not measures_bf16(context.settings):
         return []
@@ -58,12 +60,9 @@ def float16_remarks(context: Context, plan: Plan, trace: Trace, kl: float) -> li
         k, v = (saturate(x, torch.float16).to(x.dtype) for x in (k, v))
         return read_exact(layer, q, k, v, scoring)
 
-    def measure() -> float:
-        hidden = model.hidden(window.ids[None], read_rounded)
-        return float(drift_table([window], hidden, trace.hidden, model.logits)["kl"].mean())
-
-    key = context.run_key("float16 cache", source_hash("measure"), window.ids.tolist(), window.scored.tolist())
-    rounded = remembered("yardsticks", key, measure)
+    rounded = first_window_kl(
+        context, trace, "float16 cache", lambda ids: model.hidden(ids, read_rounded), model.logits
+    )
     remark = (
         f"Exact tokens are counted at 16 bits and held in float32. A float16 cache alone costs this model a KL of "
         f"{rounded:.2g} on the first window, so expect up to about that much more in an engine."

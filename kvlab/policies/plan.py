@@ -105,8 +105,11 @@ class Plan:
     @cached_property
     def undoes_rope(self) -> bool:
         """Whether any codec must know the model's RoPE."""
-        sites = {stage.codec: self.unit_site(group, stage) for group, stage in self.stages()}
-        return not all(accepted(codec.check, replace(site, rope=None)) for codec, site in sites.items())
+        return not all(accepted(codec.check, replace(site, rope=None)) for codec, site in self.codec_sites().items())
+
+    def codec_sites(self) -> dict[Codec, Site]:
+        """Each codec, with one of the sites where it is used."""
+        return {stage.codec: self.unit_site(group, stage) for group, stage in self.stages()}
 
     @property
     def table_bytes(self) -> int:

@@ -21,6 +21,7 @@ from kvlab.measure.drift import measure_drift
 from kvlab.measure.outcome import Outcome, protocol_columns, schedule_text
 from kvlab.measure.progress import progress
 from kvlab.measure.reference import reference_trace
+from kvlab.measure.remarks import text_remarks
 from kvlab.models.gradients import gradients_by_age
 from kvlab.options import Count, Distinct
 from kvlab.policies.basic import UniformPolicy
@@ -64,7 +65,7 @@ class Sensitivity(Runner):
         )
         if any(map(calibrated_stages, plans)):
             return hashes | {"calibration_text": corpus_hash(context.calibration_corpus)}
-        require(not settings.was_given("calibration"), "calibration.* has no effect: no codec fits tables. Remove it.")
+        settings.refuse("calibration.*", "here, as no codec fits tables")
         return hashes
 
     def run(self, context: Context) -> Sequence[Outcome]:
@@ -76,7 +77,8 @@ class Sensitivity(Runner):
             layers.append({**place, "bits": bits, "kl": whole})
             heads += [{**place, "kv_head_id": head, "kl": kl} for head, kl in zip(group.heads, by_head, strict=True)]
         table = pd.DataFrame(layers)
-        summary = {**protocol_columns(context), "schedule": schedule_text(next(iter(plans.values())))}
+        schedule = schedule_text(next(iter(plans.values())))
+        summary = {**protocol_columns(context), "schedule": schedule, "remarks": text_remarks(context)}
         if self.direct:
             table["direct_kl"] = _measure_alone(context, plans)
         overview = table.groupby(["codec", "kind"], sort=False).apply(_overview).reset_index()

@@ -15,6 +15,7 @@ from kvlab.measure.attention import sample_queries
 from kvlab.measure.context import Context
 from kvlab.measure.outcome import Outcome, protocol_columns
 from kvlab.measure.reference import Replay, replays
+from kvlab.measure.remarks import text_remarks
 from kvlab.measure.settings import Sampling
 from kvlab.measure.shortlist import RANKINGS, shortlist
 from kvlab.options import Count, Distinct, Whole
@@ -64,7 +65,8 @@ class Shortlist(Runner):
             + means.reset_index().to_string(index=False, float_format="{:.3f}".format)
         )
         schedule = f"sink={self.sink} recent={self.recent} page_size={self.page_size}"
-        return [Outcome({**protocol_columns(context), "schedule": schedule}, {"shortlist": table}, text=text)]
+        summary = {**protocol_columns(context), "schedule": schedule, "remarks": text_remarks(context)}
+        return [Outcome(summary, {"shortlist": table}, text=text)]
 
     @property
     def _schedule(self) -> Schedule:

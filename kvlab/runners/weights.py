@@ -61,6 +61,7 @@ class Weights(Runner):
             # A protocol of its own, so that weights are never ranked among cache policies.
             "protocol": hash_json([self.name, protocol["protocol"]])[:12],
             "protocol_text": f"weights against {protocol['protocol_text']}",
+            "remarks": context.corpus.remarks,
         }
         text = _describe(context, tensors, summary)
         return [Outcome(summary, {"weights": tensors, "tokens": tokens}, text=text)]

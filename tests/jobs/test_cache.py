@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
+import kvlab
 from kvlab.errors import JobError
-from kvlab.measure import reference
+from kvlab.measure import context, reference
 from kvlab.traces import cache
 from kvlab.traces.cache import TraceCache
 from tests.jobs.tools import assert_same_tables, statuses, sweep
@@ -87,6 +88,22 @@ def test_a_trace_too_big_is_recomputed_and_its_hidden_states_stay_cached(monkeyp
     sweep("mode.bits=2,4", "out=whole")
     assert captures == ["hidden", "qkv"]
     assert_same_tables("small", "whole", ignoring=["overrides", "command"])
+
+
+@pytest.mark.parametrize(("edited", "traces"), [("measure/logits.py", 2), ("codecs/base.py", 1)])
+def test_an_edit_to_kvlab_renews_the_yardsticks_and_tables(monkeypatch, edited, traces):
+    def counts(out):
+        context.source_hash.cache_clear()
+        sweep("mode=fp8_per_head", "data.windows=1", "calibration.windows=1", "measures=[logits]", f"out={out}")
+        return [len(list(Path("cache", kind).glob("[!.]*"))) for kind in ("yardsticks", "tables")], len(kept())
+
+    assert counts("before") == ([2, 1], 1)
+    real, path = context.hash_file, Path(kvlab.__file__).parent / edited
+    monkeypatch.setattr(context, "hash_file", lambda each: "edited" if each == path else real(each))
+    try:
+        assert counts("after") == ([4, 2], traces)
+    finally:
+        context.source_hash.cache_clear()
 
 
 def zero_4_kb(path):

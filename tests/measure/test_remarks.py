@@ -1,5 +1,7 @@
 """A result says when its figures do not show what the user asked about."""
 
+import json
+
 import pytest
 import torch
 
@@ -60,3 +62,17 @@ def test_a_model_that_a_float16_cache_hurts_is_pointed_out(offset, matters):
     model.save_pretrained("model")
     tiny_tokenizer().save_pretrained("model")
     assert ("A float16 cache alone" in str(row_of("model=hf", "model.name=model", "policy=none")["remarks"])) == matters
+
+
+@pytest.mark.parametrize("runner", ["measures=[pages]", "runner=sensitivity sensitivity.codecs=[q8_0]"])
+def test_what_was_odd_in_a_chat_log_stays_with_the_result(tmp_path, runner):
+    roles = [("user", "asistant"), ("user", "assistant")]
+    logs = [{"messages": [{"role": role, "content": "It\u2019s so."} for role in each]} for each in roles]
+    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, logs)))
+    summary = kvlab.run("model=tiny", "data=chat", f"data.path={tmp_path}/log.jsonl", *runner.split()).summary
+    unknown, skipped, typed = [
+        line for line in summary["remarks"][0].splitlines() if "log.j" in line or "typed" in line
+    ]
+    assert unknown.startswith("log.jsonl, line 1: The role 'asistant' is unknown")
+    assert skipped.startswith("Skipped 1 conversations of log.jsonl")
+    assert typed.startswith("The text has 2 curly quote(s)")
