@@ -24,6 +24,7 @@ _HOMES = {
     "kvlab.pages.page": ["EncodedPage", "save_page", "load_page"],
     "kvlab.pages.coding": ["encode_page", "decode_page", "decode_group"],
     "kvlab.checkpoints": ["open_checkpoint"],
+    "kvlab.tasks.task": ["Task", "Prompt", "Question"],
     "kvlab.results.load": ["Results", "load"],
     "kvlab.cli.main": ["run"],
     "kvlab.live": ["PagedCache", "apply"],

@@ -14,6 +14,7 @@ from kvlab.errors import InputError, require
 _STAND_IN = "\ue000"  # a private-use character: no template writes it
 _USER, _REPLY = {"role": "user", "content": "a"}, {"role": "assistant", "content": _STAND_IN}
 _ARGUMENTS = {"city": "Oslo"}
+_DIRECT = {"enable_thinking": False, "thinking": False}
 
 
 class Template:
@@ -38,6 +39,22 @@ class Template:
         if not (messages and self._writes_prompt):
             return [self.render([*messages, _REPLY], tools).rpartition(_STAND_IN)[0]]
         return [self.render(messages, tools, add_generation_prompt=True, **mode) for mode in self._modes]
+
+    def until_answer(self, turn: str, cue: str) -> str:
+        """A user's `turn`, and the reply as far as `cue`. Any reasoning is closed, so that the answer comes next."""
+        asked = [{**_USER, "content": turn}]
+        text = self._sample([*asked, {**_REPLY, "content": cue + _STAND_IN}], **_DIRECT).rpartition(_STAND_IN)[0]
+        require(text, "The model's chat template drops the assistant's replies. Set tasks.chat_template=false.")
+        if cue or not self._writes_prompt:
+            return text
+        # The usual prompt may close the reasoning where a logged reply shows none, or stop before a space.
+        prompt = self._sample(asked, add_generation_prompt=True, **_DIRECT)
+        opens = prompt.count("<think>") > prompt.count("</think>")
+        return text if opens or (text.startswith(prompt) and text[len(prompt) :].strip()) else prompt
+
+    def within_turn(self, start: str) -> str:
+        """The prompt as far as `start`, with which the user's turn begins."""
+        return self._sample([{**_USER, "content": start + _STAND_IN}], **_DIRECT).rpartition(_STAND_IN)[0]
 
     def _sample(self, messages: Sequence[Message], **options: Any) -> str:
         try:

@@ -1,0 +1,108 @@
+"""runner=tasks: whether the model still answers right, on RULER's synthetic tasks or on the user's own."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvlab.data.template import Template
+from kvlab.errors import require
+from kvlab.jobs.job import Runner
+from kvlab.measure.answers import USES
+from kvlab.measure.calibration import ready_plan
+from kvlab.measure.context import Context
+from kvlab.measure.outcome import Outcome
+from kvlab.models.configs import context_length
+from kvlab.options import Count, Distinct
+from kvlab.plugins import class_hashes
+from kvlab.runners.generate import MAX_NEW_TOKENS
+from kvlab.runners.retrieval import MAX_ANSWERS, MAX_LENGTH, MAX_PROMPT_TOKENS
+from kvlab.tasks import needles
+from kvlab.tasks.cases import Case
+from kvlab.tasks.framing import Framing
+from kvlab.tasks.ruler import MultiKey2, Single2
+from kvlab.tasks.synthetic import KeyValue, OnePass, reads_prose, with_prose, write_case
+from kvlab.tasks.task import Task
+
+_LENGTH, _SAMPLES = 1024, 8
+
+
+@dataclass(frozen=True)
+class Tasks(Runner):
+    name = "tasks"
+    uses = USES
+
+    names: tuple[Task, ...] = (Single2(), MultiKey2(), KeyValue())
+    lengths: Distinct[Count] | None = None  # tokens, with a question and its reply
+    samples: Count | None = None  # contexts for each task and length
+    questions: Count = 8  # the most on one context
+    seed: int = 0
+    new_tokens: Count | None = None
+    chat_template: bool | None = None  # by default wherever the model has one
+    batch_size: Count = 8
+
+    def __post_init__(self) -> None:
+        labels = [task.label for task in self.names]
+        require(labels, "names is empty. List one or more tasks.")
+        require(len(set(labels)) == len(labels), f"names has one name twice, in {labels}. List each once.")
+        lengths, samples = self.lengths or (_LENGTH,), self.samples or _SAMPLES
+        answers = samples * len(lengths) * sum(self.questions if task.several else 1 for task in self.names)
+        for count, limit, what in (
+            (max(lengths), MAX_LENGTH, "tokens in one prompt. Lower lengths"),
+            (self.new_tokens or 0, MAX_NEW_TOKENS, "tokens in one reply. Lower new_tokens"),
+            (answers, MAX_ANSWERS, "answers. Ask for fewer samples, questions or lengths"),
+            (samples * sum(lengths) * len(labels), MAX_PROMPT_TOKENS, "tokens. Ask for fewer samples or lengths"),
+        ):
+            require(count <= limit, f"the limit for a job is {limit:,}, and this one asks for {count:,} {what}.")
+
+    def prepare(self, context: Context) -> Mapping[str, Any]:
+        from kvlab.measure.tasks import check_cases
+
+        settings, prose = context.settings, any(map(reads_prose, self.names))
+        require(
+            context.tokenizer.chat_template or not self.chat_template,
+            f"tasks.chat_template: {settings.model.label} has none. Remove it, or use the instruction-tuned model.",
+        )
+        context.check_length(max(self._lengths(context)), "tasks.lengths")
+        if not any(task.several for task in self.names):
+            settings.refuse("tasks.questions", "here, as each of tasks.names has one question to a context")
+        if all(isinstance(task, OnePass) for task in self.names):
+            for key in ("new_tokens", "chat_template", "batch_size"):
+                settings.refuse(f"tasks.{key}", "on passkey and key_value, which are plain text and scored in one pass")
+        if prose:
+            require(settings.data.name != "chat", "data=chat has no prose to hide a needle in. Use tasks.path=FILE.")
+            settings.data.check()
+        hashes = check_cases(context, self.name, self._cases(context), reads_data=prose)
+        if "calibration_text" not in hashes:
+            for key in ("window", "windows", "score_from"):
+                settings.refuse(f"data.{key}", "here: tasks.lengths and tasks.samples size the prompts")
+        bases = (cls for task in self.names for cls in type(task).__mro__ if issubclass(cls, Task))
+        own = {digest for cls in bases if not cls.__module__.startswith("kvlab.") for digest in class_hashes(cls)}
+        return {**hashes, "task_code": sorted(own)}
+
+    def run(self, context: Context) -> Sequence[Outcome]:
+        from kvlab.measure.tasks import measure_tasks
+
+        cases = self._cases(context)
+        answers = sum(len(case.asks if isinstance(case, Case) else case.questions) for case in cases)
+        names, longest = ", ".join(dict.fromkeys(case.task for case in cases)), max(case.length for case in cases)
+        what = f"{names} at up to {longest} tokens, {answers} answers on {len(cases)} contexts"
+        return [measure_tasks(context, ready_plan(context), cases, self.name, what, self.batch_size)]
+
+    def _lengths(self, context: Context) -> list[int]:
+        return sorted(self.lengths or [min(_LENGTH, context_length(context.config) or _LENGTH)])
+
+    def _cases(self, context: Context) -> list[Case | needles.Prompt]:
+        key = "tasks", context.settings.model, context.settings.data, repr(self), tuple(map(type, self.names))
+        return context.shared.once(key, lambda: list(self._write(context)))
+
+    def _write(self, context: Context) -> Iterator[Case | needles.Prompt]:
+        tokenizer = context.tokenizer
+        templated = tokenizer.chat_template and self.chat_template is not False
+        framing = Framing(tokenizer, Template(tokenizer) if templated else None, self.new_tokens)
+        for task in self.names:
+            for length in self._lengths(context):
+                ready = with_prose(task, context.settings.data.text(), length) if reads_prose(task) else task
+                for sample in range(self.samples or _SAMPLES):
+                    # A prompt's seed is its own place in the grid, so that it stays the same when the grid grows.
+                    seed = f"{self.seed} {task.label} {length} {sample}"
+                    yield write_case(ready, framing, length, self.questions, seed)

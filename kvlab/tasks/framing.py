@@ -1,0 +1,55 @@
+"""From a context and questions as text to the tokens that the model is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvlab.data.template import Template
+from kvlab.data.tokenizer import Tokenizer, added_bos, encode
+from kvlab.tasks.task import Question
+
+SLACK = 8  # tokens that a reply may take beyond the plain answer, for each expected string
+
+
+def shared_length(first: Sequence[int], *others: Sequence[int]) -> int:
+    """How many tokens all begin with."""
+    size = len(first)
+    for other in others:
+        if first[:size] != other[:size]:
+            pairs = enumerate(zip(first[:size], other, strict=False))
+            size = next((at for at, (a, b) in pairs if a != b), min(size, len(other)))
+    return size
+
+
+@dataclass(frozen=True)
+class Framing:
+    tokenizer: Tokenizer
+    template: Template | None
+    new_tokens: int | None = None  # in place of each question's own limit
+
+    def prompt(self, context: str, question: Question) -> list[int]:
+        """Tokenized whole, since pieces would not join into the tokens that the model was trained on."""
+        if self.template is None:
+            return self._plain(context + "\n".join(filter(None, (question.text, question.cue))))
+        touching = context[-1:].strip() and question.text[:1].strip()
+        turn, cue = self.template.encoder.escape([context + "\n\n" * bool(touching) + question.text, question.cue])
+        return self.template.encoder.ids(self.template.until_answer(turn, cue))
+
+    def split(self, context: str, questions: Sequence[Question]) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
+        """The tokens that all prompts share and that hold none of a question, and the rest of each."""
+        if self.template is None:
+            alone = self._plain(context)
+        else:
+            alone = self.template.encoder.ids(self.template.within_turn(self.template.encoder.escape(context)))
+        prompts = [self.prompt(context, question) for question in questions]
+        size = min(shared_length(alone, *prompts), min(map(len, prompts)) - 1)
+        return tuple(alone[:size]), [tuple(prompt[size:]) for prompt in prompts]
+
+    def draft(self, question: Question, answer: str) -> tuple[int, ...]:
+        """The tokens of `answer` as it would follow the question."""
+        before = question.cue or ("\n" if self.template else question.text)
+        whole = encode(self.tokenizer, before + " " * bool(before[-1].strip()) + answer)
+        return tuple(whole[shared_length(encode(self.tokenizer, before), whole) :])
+
+    def _plain(self, text: str) -> list[int]:
+        bos = added_bos(self.tokenizer)
+        return [*([] if bos is None else [bos]), *encode(self.tokenizer, text)]

@@ -1,0 +1,152 @@
+"""A task's prompt at a given length in tokens."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from functools import cache, partial
+from itertools import count
+from numbers import Real
+
+from kvlab.data.readers import Text
+from kvlab.data.tokenizer import Tokenizer, encode, require_unicode
+from kvlab.errors import InputError, require
+from kvlab.tasks import needles
+from kvlab.tasks.cases import Ask, Case
+from kvlab.tasks.framing import SLACK, Framing
+from kvlab.tasks.ruler import spread
+from kvlab.tasks.task import Prompt, Question, Task
+
+_LETTERS = 16  # no text has more characters to a token
+_SHORT_BY = 1 / 256  # a prompt this close to its length is long enough
+_FIRST_GUESS, _GUESSES = 128, 8
+
+
+class OnePass(Task):
+    """A task of runner=retrieval, whose answers are fed in with the prompt."""
+
+    def tokens(self, tokenizer: Tokenizer, length: int, questions: int, seed: str) -> needles.Prompt:
+        raise NotImplementedError
+
+
+class Passkey(OnePass):
+    name, several = "passkey", False
+
+    def tokens(self, tokenizer: Tokenizer, length: int, questions: int, seed: str) -> needles.Prompt:
+        return needles.passkey(tokenizer, length, random.Random(f"{seed} depth").random(), seed)
+
+
+class KeyValue(OnePass):
+    name = "key_value"
+
+    def tokens(self, tokenizer: Tokenizer, length: int, questions: int, seed: str) -> needles.Prompt:
+        return needles.key_value(tokenizer, length, spread(questions, random.Random(f"{seed} depth")), 1, seed)
+
+
+def reads_prose(task: Task) -> bool:
+    return any(field.name == "prose" for field in fields(task))
+
+
+def with_prose(task: Task, text: Text, length: int) -> Task:
+    """`task` with more than `length` tokens from the start of `text`, or all of it."""
+    prose = ""
+    for piece in text.pieces():
+        if len(prose := prose + piece) >= _LETTERS * length:
+            break
+    prose = prose[: _LETTERS * length]
+    require(prose.strip(), f"The data starts with no text in which {task.label} could hide a needle. Check data.path.")
+    return replace(task, prose=prose)  # type: ignore[call-arg]
+
+
+def write_case(task: Task, framing: Framing, length: int, questions: int, seed: str) -> Case | needles.Prompt:
+    """The longest prompt of `task` in which the context, any one question and its reply stay within `length`."""
+    if isinstance(task, OnePass):
+        try:
+            return task.tokens(framing.tokenizer, length, questions, seed)
+        except InputError as error:  # its advice names the keys of runner=retrieval
+            raise InputError(f"{str(error).partition(' Raise ')[0]} {_advice(task)}") from None
+
+    def longest(question: Question) -> int:
+        return len(encode(framing.tokenizer, f"{question.text}\n{question.cue}")) + _reply(framing, question)[1]
+
+    @cache
+    def tokens(size: int) -> int:
+        prompt = _write(task, size, questions, seed)
+        question = max(prompt.questions, key=longest)
+        return len(framing.prompt(prompt.context, question)) + _reply(framing, question)[1]
+
+    # A question's first token may merge with the context's last, so the longest alone need not be the longest here.
+    for size in range(_fit(tokens, length, task.label) if tokens(1) <= length else 0, 0, -1):
+        case = _case(task, _write(task, size, questions, seed), framing, length)
+        if len(case.context) + max(len(ask.ids) + ask.new_tokens for ask in case.asks) <= length:
+            return case
+    needed = max(tokens(1), length + 1)
+    raise InputError(f"A {task.label} prompt and its reply need {needed} tokens or more, not {length}. {_advice(task)}")
+
+
+def _advice(task: Task) -> str:
+    return f"Raise tasks.lengths{', or lower tasks.questions' * isinstance(task, KeyValue)}."
+
+
+def _fit(tokens: Callable[[int], int], length: int, name: str) -> int:
+    """A size that fills `length`. Tokens grow about in step with the size, so a few interpolations find it."""
+    low, high = 1, None
+    for guesses in count():
+        if high == low + 1 or tokens(low) >= length * (1 - _SHORT_BY):
+            break
+        a, b = (low, high) if high else (1, low)
+        slope = (tokens(b) - tokens(a)) / max(b - a, 1)
+        guess = low + int((length * (1 - _SHORT_BY / 2) - tokens(low)) / slope) if slope > 0 else low * _FIRST_GUESS
+        if high is None:
+            require(low < _LETTERS * length, f"The context of {name} does not grow with `size` to {length} tokens.")
+            guess = min(max(guess, low + 2 ** max(guesses - _GUESSES, 0)), low * _FIRST_GUESS, _LETTERS * length)
+        else:
+            guess = min(max(guess, low + 1), high - 1) if guesses < _GUESSES else (low + high) // 2
+        low, high = (guess, high) if tokens(guess) <= length else (low, guess)
+    return low
+
+
+@contextmanager
+def _blamed(task: Task, method: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a user's task may raise anything
+        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        raise InputError(f"{type(task).__name__}.{method} failed: {cause}") from error
+
+
+def _write(task: Task, size: int, questions: int, seed: str) -> Prompt:
+    with _blamed(task, f"write(size={size})"):
+        prompt = task.write(size, questions, random.Random(seed))
+        require(isinstance(prompt, Prompt), f"it must return a kvlab.Prompt, not {type(prompt).__name__}.")
+        asked = len(prompt.questions)
+        require(asked <= questions, f"it wrote {asked} questions, and tasks.questions allows {questions}.")
+        texts = (text for each in prompt.questions for text in (each.text, each.cue, *each.answers))
+        require_unicode("".join([prompt.context, *texts]), "its prompt")
+    return prompt
+
+
+def _judge(task: Task, question: Question, output: str, reference: str | None) -> dict[str, float]:
+    with _blamed(task, "score"):
+        score = task.score(question, output)
+        require(isinstance(score, Real) and 0 <= score <= 1, f"it must return a number from 0 to 1, not {score!r}.")
+    return {"score": float(score)}
+
+
+def _reply(framing: Framing, question: Question) -> tuple[tuple[int, ...], int]:
+    """The draft, and the most tokens that the reply may take."""
+    draft = framing.draft(question, ", ".join(question.answers))
+    return draft, framing.new_tokens or len(draft) + SLACK * len(question.answers)
+
+
+def _case(task: Task, prompt: Prompt, framing: Framing, length: int) -> Case:
+    context, rests = framing.split(prompt.context, prompt.questions)
+    # A score of the user's own may fall as the reply goes on, so its replies never depend on its code.
+    monotone = type(task).score is Task.score
+    asks = []
+    for question, ids in zip(prompt.questions, rests, strict=True):
+        draft, limit = _reply(framing, question)
+        judge = partial(_judge, task, question)
+        shown = question.text or question.cue
+        asks.append(Ask(shown, ", ".join(question.answers), ids, draft[:limit], limit, judge, monotone))
+    return Case(task.label, length, context, tuple(asks))
