@@ -16,6 +16,7 @@ examples:
   python -m kvlab runner=explain policy=kivi explain.context=32768
   python -m kvlab runner=search search.bits=3 out=DIR
   python -m kvlab policy=llamacpp gate.kl=0.05
+  python -m kvlab runner=tasks policy=vllm tasks.path=FILE gate.task_drop=0.02
 
 exit codes: 0 all jobs ran, 1 a job failed, 2 bad input, 3 a gate was exceeded
 Files in ./experiments and ./configs/GROUP are listed too, and replace built-in ones of the same name."""

@@ -14,6 +14,7 @@ from kvlab.jobs.execute import JobStatus
 from kvlab.jobs.job import Job
 from kvlab.jobs.launch import launch
 from kvlab.measure.context import Shared
+from kvlab.results.folders import Folders
 from kvlab.results.load import Results, load
 from kvlab.results.publish import publish, write_report
 from kvlab.results.report.terminal import summary_text
@@ -70,6 +71,9 @@ def _report(job: Job, folders: Sequence[Path]) -> SweepResult:
         "runner=report needs results: out=DIR or report.folders=[A,B].",
     )
     folders = folders or (job.settings.out,)
+    if job.gate.others:
+        schema = Folders(folders).read("summary").schema
+        job.gate.check_columns([field.name for field in schema if field.type != "string"])
     paths, results = write_report(folders, job.settings.out), load(*folders)
     breaches = [breach for _, row in results.summary.iterrows() for breach in job.gate.breaches(row)]
     return SweepResult(results, f"{results!r}\n\n{_where(None, paths)}", (), breaches)

@@ -18,7 +18,7 @@ from kvlab.jobs.job import Job, JobMetadata, Runner
 from kvlab.measure.settings import Settings
 from kvlab.options import build, convert
 from kvlab.plugins import named_classes
-from kvlab.results.gate import Gate
+from kvlab.results.gate import CHECKS, SCORES, Gate
 
 ALWAYS = ("runner", "backend", "out", "label", "force", "gate", "experiment", "variants", "extra")
 _JOB_KEYS = tuple(field.name for field in fields(Settings) if field.name not in ("policy", "out", "given"))
@@ -79,8 +79,20 @@ def _build(
                 own["presets"].append(replace(preset.build_policy(), name=text))
     runner, parts = build(runner_class(name), own, name), {"policy": composed.build_policy(), "out": out}
     settings = build(Settings, {key: config[key] for key in _JOB_KEYS if key in config} | parts | {"given": given}, "")
-    gate = convert(config.get("gate") or {}, Gate, "gate")
+    gate = _gate(config.get("gate") or {}, name, own)
     return Job(runner, settings, gate, metadata, partial(_build, composed, presets, out, given, metadata))
+
+
+def _gate(limits: Any, runner: str, own: Mapping[str, Any]) -> Gate:
+    """The gate, unless it limits a column that `runner` cannot give with its `own` options."""
+    gate = convert(limits, Gate, "gate")
+    if runner != "report":  # which has the columns of the results that it reads
+        gate.check_runner(runner)
+    if runner == "tasks" and not own.get("path"):
+        gate.refuse(CHECKS, "questions or conversations of your own. Add tasks.path=FILE")
+    if runner == "search" and own.get("check_tasks") is False and own.get("task_drop") is None:
+        gate.refuse(SCORES, "the recall check. Remove search.check_tasks=false")
+    return gate
 
 
 def _presets(composer: Composer, config: Config) -> dict[str, Composed]:

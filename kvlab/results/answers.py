@@ -1,13 +1,16 @@
-"""What a job's table `tasks`, with a row for each answer, adds to its summary."""
+"""The table `tasks`, which has a row for each answer, and what it adds to a job's summary."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
+from kvlab.results.folders import Folders
 from kvlab.results.intervals import FEWEST_WINDOWS, gap_interval, score_interval
 from kvlab.results.tables import ANSWER_FLAGS
 
 LOWEST_TELLING_SCORE = 0.2  # of the unquantized model. Below it, a policy has next to nothing to lose.
+QUESTION = ["window", "task", "length", "number", "question", "answer"]  # the columns that say what was asked
 _MOST_PLACES = 6
 
 
@@ -33,6 +36,18 @@ def summarize_answers(table: pd.DataFrame) -> dict[str, Any]:
             f"not {summary['task_contexts']}. Ask for more samples, or give more contexts."
         )
     return summary | {"remarks": remarks}
+
+
+def read_answers(folders: Folders, jobs: Sequence[str]) -> dict[str, pd.DataFrame]:
+    """The answers of those of `jobs` that have any, in the order of their questions."""
+    if "tasks" not in folders.table_names:
+        return {}
+    table = folders.read("tasks", jobs=jobs).to_pandas()
+    return {str(job): rows.sort_values(["window", "number"], ignore_index=True) for job, rows in table.groupby("job")}
+
+
+def same_questions(a: pd.DataFrame, b: pd.DataFrame) -> bool:
+    return a[QUESTION].equals(b[QUESTION])
 
 
 def by_place(table: pd.DataFrame) -> pd.DataFrame:

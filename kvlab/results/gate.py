@@ -1,18 +1,54 @@
 """Limits on a run's results, for users' own CI."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import pandas as pd
 
-from kvlab.errors import InputError
+from kvlab.errors import InputError, require, suggest
+from kvlab.options import build, convert
+from kvlab.results.tables import ANSWER_FLAGS, SCHEMAS
 
-_FLOORS = ("top1_agreement",)
-_MEASURE = {"attention_error": "attention", "quant_error": "pages", "token_p95_error": "pages"}
+
+def _starting(*starts: str) -> tuple[str, ...]:
+    return tuple(name for name in SCHEMAS["summary"].names if name.startswith(starts))
+
+
+_SIZES = ("bits_per_value", "stored_bits_per_value", "table_bytes", "declared", *_starting("bytes_", "exact_bytes_"))
+_DRIFT = (*_starting("kl", "top1_"), "scored_tokens")
+_MEASURES = {
+    "pages": ("quant_error", "token_p95_error", "nmse", "clipped"),
+    "attention": ("attention_error", "attention_kl", "score_error", "topk_overlap"),
+    "logits": (*_DRIFT, *_starting("ppl"), "bf16_kl"),
+}
+_EVALUATE = (*_SIZES, *(name for names in _MEASURES.values() for name in names))
+SCORES = (*_starting("task_"), "same_text", "loops", "loops_ref")
+CHECKS = tuple(flag for flag in ANSWER_FLAGS if flag not in SCORES)  # of JSON, tool calls and logs
+_RETRIEVAL = _starting("exact_match", "answer_logprob")
+# The numeric columns of the summary that each runner can fill, beside `seconds`.
+COLUMNS = {
+    "evaluate": _EVALUATE,
+    "tasks": (*_SIZES, *_DRIFT, *SCORES, *CHECKS),
+    "retrieval": (*_SIZES, *_DRIFT, *SCORES, *_RETRIEVAL),
+    "generate": (*_SIZES, *_DRIFT, "same_text", "first_difference", "agreement", "repetition", "repetition_ref"),
+    "search": (*_EVALUATE, *SCORES, "budget_bits", "budget_met", "predicted_bits", "predicted_kl", "held_out_kl"),
+    "weights": (*_DRIFT, *_starting("ppl"), "weight_bits", "weight_bytes"),
+    "explain": ("bits_per_value", "table_bytes", "declared"),
+    "sensitivity": ("rank_correlation",),
+    "bench": ("threads",),
+}
+_FLOORS = (
+    *_starting("task_score", "top1_", "json_", "tool_", "arguments_"),
+    *_RETRIEVAL,
+    *("same_text", "first_difference", "agreement", "topk_overlap", "rank_correlation", "budget_met"),
+)
+_NOT_QUALITY = (*_SIZES, "budget_bits", "predicted_bits", "seconds")
 
 
 @dataclass(frozen=True)
 class Gate:
-    """Each limit is the most that the summary's column may be; `top1_agreement` is the least."""
+    """Each limit is the least that the summary's column may be, for a score or an agreement, and else the most."""
 
     kl: float | None = None
     kl_high: float | None = None
@@ -24,16 +60,42 @@ class Gate:
     token_p95_error: float | None = None
     bits_per_value: float | None = None
     stored_bits_per_value: float | None = None
+    others: tuple[tuple[str, float], ...] = ()  # limits on columns that only some runners know
+
+    @classmethod
+    def from_spec(cls, spec: Any, where: str) -> "Gate":
+        limits = convert(spec, dict[str, float | None], where)
+        usual = {name: limits.pop(name) for name in _USUAL if name in limits}
+        others = tuple((name, limit) for name, limit in limits.items() if limit is not None)
+        return replace(build(cls, usual, where), others=others)
 
     @property
     def limits(self) -> dict[str, float]:
-        return {field.name: limit for field in fields(self) if (limit := getattr(self, field.name)) is not None}
+        return {name: limit for name in _USUAL if (limit := getattr(self, name)) is not None} | dict(self.others)
+
+    def check_runner(self, runner: str) -> None:
+        """Refuse a limit on a column that `runner` never fills."""
+        own = ("seconds", *COLUMNS.get(runner, ()))
+        for name, _ in self.others:
+            givers = " or ".join(f"runner={other}" for other, names in COLUMNS.items() if name in names)
+            require(name in own or not givers, f"gate.{name} needs {givers}: runner={runner} does not give {name}.")
+        self.check_columns(own)
+
+    def check_columns(self, columns: Collection[str]) -> None:
+        """Refuse a limit on a column that is not one of these numeric `columns`."""
+        for name, _ in self.others:
+            if name not in columns:
+                hint = suggest(name, {*_USUAL, *columns})
+                raise InputError(f"Unknown key 'gate.{name}': a gate takes a numeric column of the summary. {hint}")
+
+    def refuse(self, columns: Iterable[str], needs: str) -> None:
+        for name in columns:
+            require(name not in self.limits, f"gate.{name} needs {needs}.")
 
     def check_measures(self, measures: tuple[str, ...]) -> None:
-        for name in self.limits:
-            measure = _MEASURE.get(name, "logits")
-            if not name.endswith("bits_per_value") and measure not in measures:
-                raise InputError(f"gate.{name} needs {measure} among the measures, which this job does not compute.")
+        for measure, columns in _MEASURES.items():
+            if measure not in measures:
+                self.refuse(columns, f"{measure} among the measures, which this job does not compute")
 
     def breaches(self, row: pd.Series) -> list[str]:
         """What a job's summary row exceeds. A figure that was not measured, or not on every codec, never passes."""
@@ -42,10 +104,13 @@ class Gate:
             value, floor = row.get(name, float("nan")), name in _FLOORS
             if pd.isna(value):
                 found.append(f"{row['label']}: {name} was not measured, so gate.{name}={limit:g} cannot pass.")
-            elif isinstance(unread, str) and unread and not name.endswith("bits_per_value"):
+            elif isinstance(unread, str) and unread and name not in _NOT_QUALITY:
                 found.append(f"{row['label']}: no query read {unread}, so gate.{name}={limit:g} cannot pass.")
             elif value < limit if floor else value > limit:
                 found.append(
                     f"{row['label']}: {name} is {value:.4g}, {'below' if floor else 'above'} gate.{name}={limit:g}."
                 )
         return found
+
+
+_USUAL = tuple(field.name for field in fields(Gate) if field.name != "others")

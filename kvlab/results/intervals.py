@@ -14,6 +14,7 @@ _RESAMPLES = 2000
 # 2 / 2**n or more. That is under 5% from six on.
 FEWEST_WINDOWS = 6
 _NORMAL = 1.959964
+_POWER = 0.841621  # the normal's 80% point
 _ROUNDING = 1e-12  # what is left of partial scores that cancel
 # The series in `_student` is too short for the fewest degrees of freedom.
 _STUDENT = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}
@@ -75,6 +76,17 @@ def gap_interval(gaps: ArrayLike, windows: ArrayLike) -> tuple[float, float]:
     if (low <= _ROUNDING and high >= -_ROUNDING) or _differing(gaps, windows) < FEWEST_WINDOWS:
         return min(wide_low, 0), max(wide_high, 0)
     return (low, wide_high) if low > 0 else (wide_low, high)
+
+
+def windows_to_settle(gaps: ArrayLike, windows: ArrayLike) -> int | None:
+    """About how many windows in all would, four times in five, tell a mean gap like this from zero. None if it is."""
+    gaps, index = np.asarray(gaps, dtype=np.float64), np.unique(windows, return_inverse=True)[1]
+    mean, count = gaps.mean(), int(index.max()) + 1
+    if not abs(mean) > _ROUNDING:
+        return None
+    variance = (np.bincount(index, gaps - mean) ** 2).sum() / max(count - 1, 1) * (count / len(gaps)) ** 2
+    by_spread = (_NORMAL + _POWER) ** 2 * variance / mean**2
+    return math.ceil(max(by_spread, FEWEST_WINDOWS * count / max(_differing(gaps, windows), 1), count + 1))
 
 
 def _differing(gaps: ArrayLike, windows: ArrayLike) -> int:

@@ -11,6 +11,7 @@ import pandas as pd
 from kvlab.errors import explained, require
 from kvlab.files.disk import atomic, user_path
 from kvlab.files.text import read_json
+from kvlab.results.answers import QUESTION
 from kvlab.results.folders import Folders
 from kvlab.results.paired import Comparison, compare
 from kvlab.results.ranking import Ranking, Row, failures, rankings
@@ -72,6 +73,13 @@ class Results:
         """A row for each scored token."""
         return self.table("tokens")
 
+    @cached_property
+    def tasks(self) -> pd.DataFrame:
+        """A row for each answer."""
+        if "tasks" in self.table_names:
+            return self.table("tasks")
+        return pd.DataFrame(columns=["job", *QUESTION, "output", "output_ref", "score", "score_ref"])
+
     def record(self, job: str) -> dict[str, Any]:
         """A job's job.json: its resolved config, versions, device and hashes."""
         job = self._source.find(job)
@@ -95,7 +103,7 @@ class Results:
         return failures(self._source)
 
     def compare(self, a: str, b: str) -> Comparison:
-        """The paired differences a - b in KL, log perplexity and top-1 agreement, with 95% intervals."""
+        """The paired differences a - b in KL, log perplexity, top-1 agreement and task score, with 95% intervals."""
         return compare(self._source, a, b)
 
     def pareto(self) -> pd.DataFrame:

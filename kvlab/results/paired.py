@@ -1,13 +1,15 @@
-"""Two jobs compared token by token."""
+"""Two jobs compared token by token, and answer by answer."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from kvlab.errors import require
+from kvlab.results.answers import read_answers, same_questions
 from kvlab.results.folders import Folders
-from kvlab.results.intervals import mean_interval
+from kvlab.results.intervals import gap_interval, mean_interval, windows_to_settle
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,11 @@ class Difference:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Jobs `a` and `b`, by label, on the same scored tokens. `nll` is the log of perplexity."""
+    """Jobs `a` and `b`, by label, on the same scored tokens. `nll` is the log of perplexity.
+
+    Where both answered the same questions, in so many `contexts`, there is a `task_score`. If that leaves the winner
+    open, about `contexts_needed` in all would settle a difference of the size seen.
+    """
 
     a: str
     b: str
@@ -39,23 +45,38 @@ class Comparison:
     kl: Difference
     nll: Difference
     top1_agreement: Difference
+    task_score: Difference | None = None
+    contexts: int = 0
+    contexts_needed: int | None = None
+    by_tasks: bool = True  # false for a search, whose short check of recall decides nothing
 
     @property
     def winner(self) -> str | None:
-        """The label with the lower KL, or None where the data leave that open."""
+        """The label with the higher task score, or without one the lower KL. None where the data leave that open."""
+        if self.task_score and self.by_tasks:
+            return self.a if self.task_score.low > 0 else self.b if self.task_score.high < 0 else None
         return self.a if self.kl.high < 0 else self.b if self.kl.low > 0 else None
 
     def to_frame(self) -> pd.DataFrame:
         fields = ["a", "b", "difference", "low", "high", "tie"]
-        measures = ["kl", "nll", "top1_agreement"]
+        measures = ["kl", "nll", "top1_agreement", *["task_score"] * bool(self.task_score)]
         rows = [[getattr(getattr(self, measure), field) for field in fields] for measure in measures]
         return pd.DataFrame(rows, index=measures, columns=fields)
 
     def __repr__(self) -> str:
-        undecided = "a tie in KL" if self.kl.tie else "too little text for an interval"
-        verdict = undecided if self.winner is None else f"{self.winner} has the lower KL"
         table = self.to_frame().to_string(float_format="{:.4g}".format)
-        return f"a = {self.a}, b = {self.b}, paired over {self.tokens} tokens: {verdict}.\n{table}"
+        return f"a = {self.a}, b = {self.b}, paired over {self._verdict()}.\n{table}"
+
+    def _verdict(self) -> str:
+        if not (self.task_score and self.by_tasks):
+            undecided = "a tie in KL" if self.kl.tie else "too little text for an interval"
+            return f"{self.tokens} tokens: {undecided if self.winner is None else f'{self.winner} has the lower KL'}"
+        verdict = "a tie in task score" if self.task_score.tie else "too few contexts for an interval"
+        if self.winner is not None:
+            verdict = f"{self.winner} has the higher task score"
+        elif self.contexts_needed:
+            verdict += f". About {self.contexts_needed} contexts would settle a difference of this size"
+        return f"{self.contexts} contexts: {verdict}"
 
 
 def same_tokens(a: pd.DataFrame, b: pd.DataFrame) -> bool:
@@ -72,6 +93,12 @@ def difference(a: pd.DataFrame, b: pd.DataFrame, column: str, by_window: bool) -
     return Difference(float(first.mean()), float(second.mean()), low, high)
 
 
+def score_difference(a: pd.DataFrame, b: pd.DataFrame) -> Difference:
+    """The paired difference between two jobs' answers to the same questions."""
+    first, second = a["score"].to_numpy(np.float64), b["score"].to_numpy(np.float64)
+    return Difference(float(first.mean()), float(second.mean()), *gap_interval(first - second, a["window"]))
+
+
 def compare(folders: Folders, a: str, b: str) -> Comparison:
     jobs = [folders.find(a), folders.find(b)]
     rows = folders.summary.set_index("job").loc[jobs]
@@ -82,18 +109,34 @@ def compare(folders: Folders, a: str, b: str) -> Comparison:
         f"'{a}' and '{b}' were measured under different protocols, so they cannot be paired: "
         f"{' against '.join(rows['protocol_text'].fillna('an undescribed one'))}. Run both on one model and text.",
     )
-    tokens = folders.read("tokens", jobs=jobs).to_pandas().sort_values(["window", "position"])
-    first, second = (tokens[tokens["job"] == job] for job in jobs)
-    for name, scored in ((a, first), (b, second)):
-        require(
-            len(scored),
-            f"'{name}' has no rows in tokens.parquet, which a paired comparison needs. Run it with a model, and with "
-            "logits among its measures.",
-        )
-    require(same_tokens(first, second), f"'{a}' and '{b}' scored different tokens. Run both with the same data.")
-    by_window = bool((rows["resample"] == "window").any())
     labels = [label if isinstance(label, str) else job for job, label in zip(jobs, rows["label"], strict=True)]
     if labels[0] == labels[1]:
         labels = [f"{label} [{job[:6]}]" for label, job in zip(labels, jobs, strict=True)]
-    kl, nll, top1 = (difference(first, second, column, by_window) for column in ("kl", "nll", "top1_same"))
-    return Comparison(labels[0], labels[1], len(first), kl, nll, top1)
+    tokens = folders.read("tokens", jobs=jobs).to_pandas().sort_values(["window", "position"])
+    first, second = (tokens[tokens["job"] == job] for job in jobs)
+    answers = read_answers(folders, jobs)
+    answered = answers.keys() == set(jobs) and same_questions(answers[jobs[0]], answers[jobs[1]])
+    by_tasks = answered and "search" not in set(rows["runner"])
+    if by_tasks and not (len(first) and same_tokens(first, second)):
+        # Answers can be paired without tokens.parquet, which a published folder may have shed.
+        means = rows["kl"], np.log(rows["ppl"]), rows["top1_agreement"]
+        paired, (kl, nll, top1) = 0, (Difference(mean.iloc[0], mean.iloc[1], math.nan, math.nan) for mean in means)
+    else:
+        for name, scored in ((a, first), (b, second)):
+            require(
+                len(scored),
+                f"'{name}' has no rows in tokens.parquet, which a paired comparison needs. Run it with a model, and "
+                "with logits among its measures.",
+            )
+        require(same_tokens(first, second), f"'{a}' and '{b}' scored different tokens. Run both with the same data.")
+        paired, by_window = len(first), bool((rows["resample"] == "window").any())
+        kl, nll, top1 = (difference(first, second, column, by_window) for column in ("kl", "nll", "top1_same"))
+    comparison = Comparison(labels[0], labels[1], paired, kl, nll, top1)
+    return _with_answers(comparison, answers[jobs[0]], answers[jobs[1]], by_tasks) if answered else comparison
+
+
+def _with_answers(comparison: Comparison, a: pd.DataFrame, b: pd.DataFrame, by_tasks: bool) -> Comparison:
+    score, gaps = score_difference(a, b), a["score"].astype(float) - b["score"].astype(float)
+    needed = None if score.low > 0 or score.high < 0 else windows_to_settle(gaps, a["window"])
+    contexts = a["window"].nunique()
+    return replace(comparison, task_score=score, contexts=contexts, contexts_needed=needed, by_tasks=by_tasks)

@@ -3,19 +3,21 @@
 import re
 from collections.abc import Container, Sequence
 from functools import cached_property
-from itertools import product
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from kvlab.files.disk import hash_json
+from kvlab.results.answers import read_answers, same_questions
 from kvlab.results.folders import Folders
-from kvlab.results.paired import difference, same_tokens
+from kvlab.results.paired import difference, same_tokens, score_difference
 from kvlab.results.tables import EXACT_AGES, SCHEMAS
 
 Row = dict[str, Any]
-MEASURES = {"kl": "KL", "attention_error": "attention error", "quant_error": "page error"}
+_ERRORS = {"kl": "KL", "attention_error": "attention error", "quant_error": "page error"}
+MEASURES = {"task_score": "task score", **_ERRORS}
 BITS = {"bits_per_value": "bits per value", "stored_bits_per_value": "stored bits per value"}
 _NOTES = {"Remarks": "remarks", "Engine checks": "engine_checked"}
 _PLACE = ("layer_id", "kv_head_id", "kind", "token_count", "channels")
@@ -28,27 +30,40 @@ class Ranking:
 
     `jobs` is their summary, best first, with empty strings for missing text and three more columns: `rank`, `name`
     (the label, made unique) and `pareto`. `measure` and `bits` name the columns that the front is drawn from.
+    `answers` has each job's rows of the table `tasks`.
     """
 
     def __init__(self, folders: Folders, jobs: pd.DataFrame) -> None:
         self.folders = folders
         self.protocol: str = jobs["protocol"].iloc[0]
         self.title: str = next((text for text in (*jobs["protocol_text"], *jobs["model"]) if text), "")
-        self.measure = next((column for column in MEASURES if jobs[column].notna().any()), None)
+        self.answers = read_answers(folders, list(jobs["job"]))
+        self.by_tasks = self._all_answered(jobs)
+        errors = (column for column in _ERRORS if jobs[column].notna().any())
+        self.measure = "task_score" if self.by_tasks else next(errors, None)
         self.bits = next((column for column in BITS if jobs[column].notna().any()), "bits_per_value")
-        jobs = jobs.sort_values([*MEASURES, self.bits, "name"]).reset_index(drop=True)
+        jobs = jobs.sort_values([*_ERRORS, self.bits, "name"], ignore_index=True)
+        if self.by_tasks:
+            jobs = jobs.iloc[np.argsort(_error(jobs, "task_score"), kind="stable")].reset_index(drop=True)
         repeated = jobs["name"].duplicated(keep=False)
         self.jobs = jobs.assign(
             rank=np.arange(1, len(jobs) + 1),
             name=jobs["name"].where(~repeated, jobs["name"] + " [" + jobs["job"].str[:6] + "]"),
-            pareto=self._front(jobs),
+            pareto=self.front(jobs, self.measure),
         )
 
-    def _front(self, jobs: pd.DataFrame) -> np.ndarray:
-        if self.measure is None:
+    def _all_answered(self, jobs: pd.DataFrame) -> bool:
+        """Whether all jobs have a score on the same questions. A search's short check of recall does not count."""
+        if jobs["task_score"].isna().any() or (jobs["runner"] == "search").any() or jobs["task_answers"].nunique() > 1:
+            return False
+        return all(same_questions(a, b) for a, b in pairwise(self.answers.values()))
+
+    def front(self, jobs: pd.DataFrame, measure: str | None) -> np.ndarray:
+        """Which of `jobs` no other beats in both bits and `measure`."""
+        if measure is None:
             return np.zeros(len(jobs), dtype=bool)
         # Rounded, or a last-digit difference between equal sizes would put the worse job on the front too.
-        bits, error = jobs[self.bits].to_numpy(float).round(9), jobs[self.measure].to_numpy(float)
+        bits, error = jobs[self.bits].to_numpy(float).round(9), _error(jobs, measure)
         runs = np.isfinite(bits) & np.isfinite(error) & ~jobs["declared"].to_numpy(bool)
         front, least = set(), np.inf
         for point in sorted(zip(bits[runs], error[runs], strict=True)):
@@ -65,7 +80,7 @@ class Ranking:
 
     @cached_property
     def rows(self) -> list[Row]:
-        """`jobs` as dicts, with `tie`: whether the job's KL cannot be told from that of the one before it."""
+        """`jobs` as dicts, with `tie`: whether the job cannot be told from the one before it."""
         rows: list[Any] = self.jobs.to_dict("records")
         return [{**row, "tie": index > 0 and self.tied(rows[index - 1], row)} for index, row in enumerate(rows)]
 
@@ -107,7 +122,11 @@ class Ranking:
         return {str(job): rows for job, rows in table.groupby("job", observed=True)}
 
     def tied(self, a: Row, b: Row) -> bool:
-        """Whether the paired interval of a's KL less b's holds zero; without tokens, whether their intervals meet."""
+        """Whether the paired interval of a less b holds zero; without tokens or answers, whether their own meet."""
+        if self.by_tasks:
+            if a["job"] in self.answers and b["job"] in self.answers:
+                return score_difference(self.answers[a["job"]], self.answers[b["job"]]).tie
+            return bool(a["task_drop_low"] <= b["task_drop_high"] and b["task_drop_low"] <= a["task_drop_high"])
         if not (np.isfinite(a["kl"]) and np.isfinite(b["kl"])):
             return False
         apart = a["kl_low"] > b["kl_high"] or b["kl_low"] > a["kl_high"]
@@ -124,7 +143,7 @@ class Ranking:
         if len(rows) <= most:
             return rows
         # A job that loses nothing has nothing to look into.
-        front = [row for row in rows if row["pareto"] and row[self.measure or "kl"] > 0]
+        front = [row for row in rows if row["pareto"] and row[self.measure if self.measure in _ERRORS else "kl"] > 0]
         picks = [front[round(at)] for at in np.linspace(0, len(front) - 1, min(most, len(front)))]
         taken = {row["job"] for row in picks}
         picks += [row for row in rows if row["job"] not in taken and row["kl"] != 0][: most - len(picks)]
@@ -134,6 +153,12 @@ class Ranking:
         """The job with the fewest bits among those whose mean KL is at most `limit`."""
         fit = [row for row in self.rows if row["pareto"] and row["kl"] <= limit]
         return min(fit, key=lambda row: row[self.bits], default=None)
+
+
+def _error(jobs: pd.DataFrame, measure: str) -> np.ndarray:
+    """`measure`, so that less is better. Equal scores that were summed in another order stay equal."""
+    values = jobs[measure].to_numpy(float)
+    return -values.round(12) if measure == "task_score" else values
 
 
 def _tidy(summary: pd.DataFrame) -> pd.DataFrame:

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pandas as pd
 
+from kvlab.results.answers import summarize_answers
 from kvlab.results.intervals import mean_interval
 from kvlab.results.store import rebuild, write_job
 
@@ -99,6 +100,33 @@ def add_job(out, label, bits, kl, seed=0, job=None, tables=None, **changes):
         summary |= {f"bytes_{context}": length * 1024 * bits, f"exact_bytes_{context}": length * 1024 * 16}
     write_job(out, job, summary | changes, tables, {"config": {"bits": bits}, "device": "cpu"})
     return job
+
+
+def answers_table(lost, contexts=24, **columns):
+    """Two tasks, four questions to a context. The unquantized model is always right, the policy but for rows `lost`."""
+    rows = grid(window=range(contexts), number=range(4))
+    right, answer = ~rows.index.isin(lost), "value " + rows.index.astype(str)
+    return rows.assign(
+        task=np.where(rows["window"] < contexts // 2, "lookup", "tracing"),
+        length=np.where(rows["window"] % 2, 1024, 512),
+        question="What is key " + rows.index.astype(str) + "?",
+        answer=answer,
+        output=np.where(right, answer, "value none"),
+        output_ref=answer,
+        score=1.0 * right,
+        score_ref=1.0,
+        same_text=right,
+        loops=False,
+        loops_ref=False,
+    ).assign(**columns)
+
+
+def add_answers(out, label, bits, kl, answers, seed=0, **changes):
+    """Land a job as `runner=tasks` writes it."""
+    usual = {"runner": "tasks", "protocol": "bbbb2222", "protocol_text": "toy on two tasks", "resample": "window"}
+    usual |= dict.fromkeys(["quant_error", "attention_error", "ppl_ref", "ppl_drift", "bf16_kl"])
+    tables = {"tasks": answers, "tokens": tokens_table(kl, seed, answers["window"].nunique(), 4)}
+    return add_job(out, label, bits, kl, seed, tables=tables, **usual | summarize_answers(answers) | changes)
 
 
 def small_study(out):

@@ -50,6 +50,9 @@ _COLUMNS: dict[str, tuple[list[str], Callable[..., str]]] = {
     "bits": (["bits_per_value"], "{:.2f}".format),
     "stored": (["stored_bits_per_value"], "{:.2f}".format),
     "tables": (["table_bytes"], lambda held: size(held) if held else ""),
+    "task (ref)": (["task_score", "task_score_ref"], "{:.1%} ({:.1%})".format),
+    "drop": (["task_drop"], lambda drop: f"{100 * drop:z.1f}"),
+    "drop interval": (["task_drop_low", "task_drop_high"], lambda low, high: f"{100 * low:z.1f}..{100 * high:z.1f}"),
     "KL": (["kl"], number),
     "95% interval": (["kl_low", "kl_high"], lambda low, high: f"{number(low)}..{number(high)}"),
     "ppl drift": (["ppl_drift"], _drift),
@@ -71,6 +74,8 @@ def _cell(row: Row, keys: list[str], show: Callable[..., str]) -> str:
 
 def columns(rows: Sequence[Row]) -> dict[str, list[str]]:
     """The cells under each heading, leaving out the columns that no row fills."""
+    # The task score of runner=retrieval is its exact match.
+    rows = [row if pd.isna(row["task_score"]) else {**row, "exact_match": None} for row in rows]
     cells = {heading: [_cell(row, *how) for row in rows] for heading, how in _COLUMNS.items()}
     return {heading: column for heading, column in cells.items() if any(column)}
 
@@ -84,10 +89,18 @@ def legend(ranking: Ranking) -> dict[str, str]:
     meanings = {
         "*": f"on the Pareto front of {MEASURES.get(ranking.measure or '')} against bits",
         "d": "bits declared by its codec, not counted: kept off the front",
-        "=": "ties in KL with the row above",
+        "=": f"ties in {'task score' if ranking.by_tasks else 'KL'} with the row above",
     }
     used = "".join(map(marks, ranking.rows))
     return {mark: meaning for mark, meaning in meanings.items() if mark in used}
+
+
+def order(ranking: Ranking) -> list[str]:
+    """Sentences on how to read the table of `ranking`."""
+    facts = [f"Best first, by {MEASURES[ranking.measure]}{', then KL' * ranking.by_tasks}."] if ranking.measure else []
+    if ranking.jobs["task_drop"].notna().any():
+        facts.append("The drop from the unquantized model's task score (ref) is in points.")
+    return facts
 
 
 def who(names: Sequence[str], total: int) -> str:

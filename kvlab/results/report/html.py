@@ -16,7 +16,7 @@ from kvlab.results.report.plots import Drawn
 from kvlab.results.tables import CONTEXTS, SCHEMAS
 
 KL_LIMITS = (0.001, 0.003, 0.01, 0.03, 0.1)
-_FRONTS = ("kl_vs_bits", "error_vs_bits")
+_FRONTS, _TASK_FRONTS = ("kl_vs_bits", "error_vs_bits"), ("task_score_vs_bits", "kl_vs_task_drop")
 _WORST_JOBS, _WORST_TOKENS, _CONTEXT = 4, 5, 16
 _MOST_ROWS, _MOST_LETTERS = 100, 600
 
@@ -51,14 +51,17 @@ def report_html(rankings: Sequence[Ranking], failures: Sequence[Row], drawn: Seq
 
 
 def _section(ranking: Ranking, plots: list[Drawn]) -> dict[str, object]:
+    fronts = _TASK_FRONTS if ranking.by_tasks else _FRONTS
     return {
         "ranking": ranking,
-        "front": [one for one in plots if one.plot.name in _FRONTS],
-        "plots": [one for one in plots if one.plot.name not in _FRONTS],
+        "front": [one for one in plots if one.plot.name in fronts],
+        "plots": [one for one in plots if one.plot.name not in fronts],
         "choices": choices(ranking),
         "notes": notes(ranking.rows),
         "worst": worst_tokens(ranking),
         "found": tasks.found_by_length(ranking),
+        "rates": tasks.rates(ranking),
+        "broken": tasks.broken(ranking),
         "texts": tasks.texts(ranking),
         "memory": memory(ranking),
         "listings": _other_tables(ranking),
@@ -128,7 +131,7 @@ def _other_tables(ranking: Ranking) -> list[Listing]:
     names = {row["job"]: row["name"] for row in ranking.rows}
     listings = []
     for name in ranking.folders.table_names:
-        if name in SCHEMAS:
+        if name in (*SCHEMAS, "tasks"):
             continue
         table = ranking.folders.read(name, jobs=list(names))
         shown = [column for column in table.column_names if table[column].null_count < len(table)]

@@ -29,8 +29,9 @@ def latex_table(ranking: Ranking) -> str:
     columns = {_escape(heading): list(map(_escape, own)) for heading, own in cells.columns(ranking.rows).items()}
     alignment = "l" + "".join("l" if heading == "runs on" else "r" for heading in columns)
     legend = (f"% {_superscript(mark)} {meaning}" for mark, meaning in cells.legend(ranking).items())
+    facts = [f"% {fact}" for fact in cells.order(ranking)] if "drop" in columns else []
     table = pd.DataFrame({"policy": names, **columns}).to_latex(index=False, column_format=alignment, escape=False)
-    return "\n".join([f"% {' '.join(ranking.title.split())}", *legend, table])
+    return "\n".join([f"% {' '.join(ranking.title.split())}", *facts, *legend, table])
 
 
 def _escape(text: str) -> str:

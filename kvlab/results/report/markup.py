@@ -4,8 +4,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from kvlab.results.ranking import MEASURES
 from kvlab.results.report import cells
+from kvlab.results.report.verdict import verdict
 
 _ENVIRONMENT = Environment(
     loader=PackageLoader("kvlab.results.report"),
@@ -14,7 +14,7 @@ _ENVIRONMENT = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_ENVIRONMENT.globals.update(cells=cells, MEASURES=MEASURES)
+_ENVIRONMENT.globals.update(cells=cells, verdict=verdict)
 
 
 def render(template: str, **values: Any) -> str:

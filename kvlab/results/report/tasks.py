@@ -1,15 +1,33 @@
-"""The tables of runner=retrieval and runner=generate as people read them, for the terminal and the report."""
+"""Answers and generated texts as people read them, for the terminal and the report."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Any
 
 import pandas as pd
 
+from kvlab.results.answers import by_place
 from kvlab.results.ranking import Ranking, Row
 
 UNQUANTIZED = "unquantized"
-_MOST_JOBS, _MOST_PROMPTS, _PROMPT_LETTERS = 8, 6, 200
+_MOST_JOBS, _MOST_PROMPTS, _PROMPT_LETTERS, _OUTPUT_LETTERS = 8, 6, 200, 400
+_ONE_PASS = ("retrieval", "search")  # runners that score answers without writing them
+_RATES = {
+    "json_valid": "valid JSON",
+    "tool_match": "right tool",
+    "arguments_match": "right arguments",
+    "loops": "loops",
+    "tool_agreement": "same tool",
+    "arguments_agreement": "same arguments",
+    "same_text": "same text",
+}
+_FAULTS = {
+    "score": "scores less",
+    "json_valid": "invalid JSON",
+    "tool_match": "wrong tool",
+    "arguments_match": "wrong arguments",
+}
 
 
 @dataclass(frozen=True)
@@ -22,27 +40,90 @@ class Pair:
     rest: str
 
 
+@dataclass(frozen=True)
+class Broken:
+    """An answer that is worse with the policy. `note` says where it is, and what became of it."""
+
+    pair: Pair
+    expected: str
+    note: str
+
+
 def found_by_length(ranking: Ranking) -> list[list[str]]:
     """Two rows of headings, task and length; then the answers found by the unquantized model and by each job."""
-    jobs = ranking.by_job("retrieval")
-    if not jobs:
+    # Release 0.1.0 stored the answers of runner=retrieval in that table alone.
+    older = {"exact_match": "score", "exact_match_ref": "score_ref"}
+    jobs = {job: rows.rename(columns=older) for job, rows in ranking.by_job("retrieval").items()} | ranking.answers
+    lines: list[tuple[str, dict[Any, str]]] = []
+    reference = None
+    for row in (row for row in ranking.rows if row["job"] in jobs):
+        groups = by_place(jobs[row["job"]]).groupby(["task", "place"], sort=False)
+        own, theirs = (
+            {place: f"{round(float(rows[column].sum()), 1):g}/{len(rows)}" for place, rows in groups}
+            for column in ("score", "score_ref")
+        )
+        if theirs != reference:  # jobs that were asked other questions
+            lines.append((UNQUANTIZED, reference := theirs))
+        lines.append((_title(row), own))
+    if not lines:
+        return []
+    places = list(dict.fromkeys(place for _, counts in lines for place in counts))
+    return [
+        ["task", *(task for task, _ in places)],
+        ["tokens", *(length for _, length in places)],
+        *([name, *(counts.get(place, "") for place in places)] for name, counts in lines),
+    ]
+
+
+def rates(ranking: Ranking) -> list[list[str]]:
+    """A row of headings; then how often outputs parse, call the right tool and loop, without and with each policy."""
+    rows = [row for row in ranking.rows if pd.notna(row["task_score"]) and row["runner"] not in _ONE_PASS]
+    flags = [flag for flag in _RATES if any(pd.notna(row[flag]) for row in rows)]
+    if not flags:
         return []
 
-    def counts(answers: pd.DataFrame, column: str) -> list[str]:
-        return [f"{rows[column].sum()}/{len(rows)}" for _, rows in answers.groupby(["task", "length"])]
+    def line(name: str, row: Row, suffix: str = "") -> list[str]:
+        return [name, *("" if pd.isna(share := row.get(flag + suffix)) else f"{share:.1%}" for flag in flags)]
 
-    first = next(iter(jobs.values()))
-    places = first.groupby(["task", "length"], as_index=False).size()
-    return [
-        ["task", *places["task"]],
-        ["tokens", *map(str, places["length"])],
-        [UNQUANTIZED, *counts(first, "exact_match_ref")],
-        *(
-            [f"{row['rank']}. {row['name']}", *counts(jobs[row["job"]], "exact_match")]
-            for row in ranking.rows
-            if row["job"] in jobs
-        ),
-    ]
+    sides = [line("the log", rows[0], "_log"), line(UNQUANTIZED, rows[0], "_ref")]
+    headings = ["", *(_RATES[flag] for flag in flags)]
+    return [headings, *(side for side in sides if any(side[1:])), *(line(_title(row), row) for row in rows)]
+
+
+def broken(ranking: Ranking, only: Container[str] | None = None) -> list[tuple[Row, int, list[Broken]]]:
+    """For a few jobs along the front, how many answers they broke, and the worst of each task in turn."""
+    faults = {job: _faults(rows) for job, rows in ranking.answers.items() if only is None or job in only}
+    found = []
+    for row in ranking.featured({job for job, own in faults.items() if own.any(axis=None)}, _MOST_JOBS):
+        answers, own = ranking.answers[row["job"]], faults[row["job"]]
+        hurt = answers.assign(loss=answers["score_ref"].astype(float) - answers["score"])[own.any(axis=1)]
+        hurt = hurt.sort_values("loss", ascending=False, kind="stable")
+        turns = hurt.groupby("task").cumcount().sort_values(kind="stable").index[:_MOST_PROMPTS]
+        found.append((row, len(hurt), [_broken(hurt.loc[at], own.columns[own.loc[at]]) for at in turns]))
+    return found
+
+
+def _faults(answers: pd.DataFrame) -> pd.DataFrame:
+    """For each answer, whether it has each fault that the unquantized model's has not."""
+
+    def fall(column: str) -> pd.Series:
+        sides = answers.reindex(columns=[f"{column}_ref", column]).astype(float)
+        return sides.iloc[:, 0] - sides.iloc[:, 1]
+
+    return pd.DataFrame({fault: fall(column) > 0 for column, fault in _FAULTS.items()} | {"loops": fall("loops") < 0})
+
+
+def _broken(answer: Any, faults: Iterable[str]) -> Broken:
+    question, expected, reference, output = answer[["question", "answer", "output_ref", "output"]].fillna("").map(str)
+    pair = _pair(question, reference, output)
+    rests = (start(rest, _OUTPUT_LETTERS) for rest in (pair.rest_ref, pair.rest))
+    scores = f"scores {answer['score']:.2g} against {answer['score_ref']:.2g}"
+    note = ", ".join(scores if fault == _FAULTS["score"] else fault for fault in faults)
+    return Broken(
+        Pair(pair.prompt, ending(pair.shared, _PROMPT_LETTERS), *rests),
+        start(expected, _OUTPUT_LETTERS),
+        f"{answer['task']}, context {answer['window']}: {note}",
+    )
 
 
 def texts(ranking: Ranking, only: Container[str] | None = None) -> list[tuple[Row, list[Pair]]]:
@@ -57,5 +138,16 @@ def texts(ranking: Ranking, only: Container[str] | None = None) -> list[tuple[Ro
 
 def _pair(prompt: str, reference: str, text: str) -> Pair:
     shared = sum(takewhile(bool, map(str.__eq__, reference, text)))
-    ending = prompt if len(prompt) <= _PROMPT_LETTERS else "…" + prompt[-_PROMPT_LETTERS:]
-    return Pair(ending, text[:shared], reference[shared:], text[shared:])
+    return Pair(ending(prompt, _PROMPT_LETTERS), text[:shared], reference[shared:], text[shared:])
+
+
+def start(text: str, letters: int) -> str:
+    return text if len(text) <= letters else text[:letters] + "…"
+
+
+def ending(text: str, letters: int) -> str:
+    return text if len(text) <= letters else "…" + text[-letters:]
+
+
+def _title(row: Row) -> str:
+    return f"{row['rank']}. {row['name']}"

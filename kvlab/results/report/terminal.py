@@ -3,18 +3,23 @@
 from collections.abc import Container, Sequence
 from itertools import zip_longest
 
-from kvlab.results.ranking import MEASURES, Ranking, Row, notes
+from kvlab.results.ranking import Ranking, Row, notes
 from kvlab.results.report import cells, tasks
 from kvlab.results.report.layout import WIDTH, table_text, wrapped
+from kvlab.results.report.verdict import verdict
 
 _LABEL_ROOM, _ENGINES_ROOM = 30, 18
 # When the labels need the room, these columns give way, in this order.
-_SPARE = ("page err", "attn err", "top-1", "ppl drift")
+_SPARE = {
+    "kl": ("drop interval", "drop", "page err", "attn err", "top-1", "ppl drift"),
+    "task_score": ("top-1", "95% interval", "log p (ref)", "stored"),
+}
 _LENGTHS, _TEXT_LINES, _SHARED_LINES = 8, 8, 3
+_TASK_ROOM, _ANSWER_LETTERS = 20, 40
 
 
 def summary_text(rankings: Sequence[Ranking], failures: Sequence[Row], jobs: Container[str] | None = None) -> str:
-    """A table for each protocol, best first; then failed jobs, remarks and engine checks. Fits 120 columns.
+    """Verdicts on task scores; a table for each protocol; failed jobs, remarks and engine checks. Fits 120 columns.
 
     With `jobs`, those of one run, other jobs show only where they are ranked beside them.
     """
@@ -22,7 +27,9 @@ def summary_text(rankings: Sequence[Ranking], failures: Sequence[Row], jobs: Con
     if jobs is not None:
         rankings = [one for one in rankings if any(job in jobs for job in one.jobs["job"])]
         failures = [row for row in failures if row["job"] in jobs]
-    blocks = [block for one in rankings for block in (_table(one), _found(one), _texts(one, jobs))]
+    blocks = [wrapped(f"{one.title}: " * (len(rankings) > 1) + verdict(one)) for one in rankings if one.by_tasks]
+    for one in rankings:
+        blocks += [_table(one), _found(one), _rates(one), _broken(one, jobs), _texts(one, jobs)]
     blocks.append(
         _list("Failed", [f"{row['name']}: {row['error'].strip() or 'no error was recorded'}" for row in failures])
     )
@@ -45,7 +52,7 @@ def _table(ranking: Ranking) -> list[str]:
     leads["label"] = [row["name"] for row in rows]
     if ranking.measure is None:
         leads["runner"] = [row["runner"] for row in rows]
-    for spare in _SPARE if ranking.measure == "kl" else ():
+    for spare in _SPARE.get(ranking.measure or "", ()):
         widths = (min(max(map(len, [heading, *own])), _LABEL_ROOM) for heading, own in (leads | columns).items())
         if sum(width + 2 for width in widths) > WIDTH + 2:
             columns.pop(spare, None)
@@ -60,7 +67,7 @@ def _table(ranking: Ranking) -> list[str]:
 
 
 def _footer(ranking: Ranking) -> list[str]:
-    facts = [f"Best first, by {MEASURES[ranking.measure]}."] if ranking.measure else []
+    facts = cells.order(ranking)
     if ranking.perplexity:
         facts.append(f"Unquantized perplexity: {cells.number(ranking.perplexity, 5)}.")
     if ranking.yardstick:
@@ -72,9 +79,30 @@ def _footer(ranking: Ranking) -> list[str]:
 
 def _found(ranking: Ranking) -> list[str]:
     rows = tasks.found_by_length(ranking)
-    firsts = range(1, len(rows[0]), _LENGTHS) if rows else ()
-    tables = [table_text([[row[0], *row[at : at + _LENGTHS]] for row in rows], "w" + "r" * _LENGTHS) for at in firsts]
-    return ["Answers found, by task and context length:", *tables] if tables else []
+    if not rows:
+        return []
+    rows[0] = [cells.shorten(task, _TASK_ROOM) for task in rows[0]]
+    step = min(_LENGTHS, (WIDTH - _LABEL_ROOM) // (max(len(cell) for row in rows for cell in row[1:]) + 2))
+    parts = ([[row[0], *row[at : at + step]] for row in rows] for at in range(1, len(rows[0]), step))
+    return ["Answers found, by task and context length:", *(table_text(part, "w" + "r" * step) for part in parts)]
+
+
+def _rates(ranking: Ranking) -> list[str]:
+    rows = tasks.rates(ranking)
+    return ["What the outputs are like:", table_text(rows, "w" + "r" * len(rows[0]))] if rows else []
+
+
+def _broken(ranking: Ranking, jobs: Container[str] | None) -> list[str]:
+    rows = []
+    for row, total, (first, *_) in tasks.broken(ranking, jobs):
+        pair, room = first.pair, _ANSWER_LETTERS
+        shared = tasks.ending(pair.shared, room // 2)
+        texts = [tasks.ending(pair.prompt, 2 * room), tasks.start(first.expected, room)]
+        texts += [shared + tasks.start(rest, room) for rest in (pair.rest_ref, pair.rest)]
+        rows.append([f"{row['rank']}. {row['name']}", str(total), *(" ".join(text.split()) for text in texts)])
+    headings = ["", "broken", "question", "expected", "unquantized", "with the policy"]
+    title = "An answer that each policy broke; the report has more:"
+    return [title, table_text([headings, *rows], "wr")] if rows else []
 
 
 def _texts(ranking: Ranking, jobs: Container[str] | None) -> list[str]:

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from kvlab.errors import InputError, require, suggest
 from kvlab.files.disk import atomic
 from kvlab.results.ranking import Ranking
-from kvlab.results.report.plots import layers, pages, sensitivity, shortlist, summary, tasks, tokens
+from kvlab.results.report.plots import layers, pages, scores, sensitivity, shortlist, summary, tasks, tokens
 from kvlab.results.report.plots.style import encode, styled
 
 
@@ -36,6 +36,14 @@ _BY_HEAD = Plot(
 )
 PLOTS: dict[str, list[Plot]] = {
     "summary": [
+        Plot(
+            scores.task_score_vs_bits, "Up and to the left is better. Numbers are ranks in the table of all policies."
+        ),
+        Plot(
+            scores.kl_vs_task_drop,
+            "A policy that lies above others of as much KL loses more answers than its KL suggests. The front is that "
+            "of task score against bits.",
+        ),
         Plot(summary.kl_vs_bits, "Down and to the left is better. Numbers are ranks in the table of all policies."),
         Plot(
             summary.error_vs_bits,

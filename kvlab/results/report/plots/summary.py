@@ -12,10 +12,10 @@ from kvlab.results.ranking import BITS, MEASURES, Ranking
 from kvlab.results.report.plots.labels import place
 from kvlab.results.report.plots.style import COLOURS, FONT, GREY, NOISE, log_axis, log_range, sheet, tags
 
-_MOST_NAMES = 16
+MOST_NAMES = 16
 _KEY_LINE = 0.152
-_INK = "#1f2328"
-_LOOKS: dict[str, dict[str, Any]] = {
+INK = "#1f2328"
+LOOKS: dict[str, dict[str, Any]] = {
     "on the front": {"color": COLOURS[0], "marker": "o", "markersize": 6},
     "behind it": {"color": GREY, "marker": "o", "markersize": 4.5},
     "declared bits": {"color": COLOURS[1], "marker": "D", "markersize": 5, "markerfacecolor": "white"},
@@ -23,18 +23,18 @@ _LOOKS: dict[str, dict[str, Any]] = {
 
 
 def kl_vs_bits(ranking: Ranking) -> Figure | None:
-    return _frontier(ranking, "kl") if ranking.measure == "kl" else None
+    return _frontier(ranking, "kl") if ranking.measure in ("kl", "task_score") else None
 
 
 def error_vs_bits(ranking: Ranking) -> Figure | None:
-    return _frontier(ranking, ranking.measure) if ranking.measure and ranking.measure != "kl" else None
+    return _frontier(ranking, ranking.measure) if ranking.measure in ("attention_error", "quant_error") else None
 
 
 def _frontier(ranking: Ranking, measure: str) -> Figure | None:
     jobs = ranking.jobs[np.isfinite(ranking.jobs[measure]) & (ranking.jobs[ranking.bits] > 0)]
     if jobs.empty:
         return None
-    crowded = len(jobs) > _MOST_NAMES
+    crowded = len(jobs) > MOST_NAMES
     key = [tag for job, tag in tags(ranking, 46).items() if job in set(jobs["job"])] if crowded else []
     key_room = 0.15 + _KEY_LINE * math.ceil(len(key) / 3) if key else 0
     figure, (panel,) = sheet(
@@ -60,17 +60,16 @@ def _frontier(ranking: Ranking, measure: str) -> Figure | None:
         panel.set_ylim(floor * floor / bottom, top)
     panel.set(xlabel=BITS[ranking.bits], ylabel="mean KL (nats)" if measure == "kl" else MEASURES[measure])
 
-    front = jobs["pareto"].to_numpy()
-    kinds = np.select([front, jobs["declared"].to_numpy()], ["on the front", "declared bits"], "behind it")
+    front = ranking.front(jobs, measure)
+    kinds = kinds_of(front, jobs["declared"].to_numpy())
     bars = np.isfinite(ends).all(axis=1) & ~lossless
     ends = ends.clip(bottom, top)
-    colours = [_LOOKS[kind]["color"] for kind in kinds[bars]]
+    colours = [LOOKS[kind]["color"] for kind in kinds[bars]]
     panel.vlines(x[bars], ends[bars, 0], ends[bars, 1], colors=colours, linewidth=1)
-    corners = np.stack([x[front], y[front]], axis=1)[np.argsort(x[front])]
-    stairs = np.stack([corners[:, 0].repeat(2)[1:], corners[:, 1].repeat(2)[:-1]], axis=1)
+    stairs = staircase(x[front], y[front])
     panel.plot(*stairs.T, color=COLOURS[0], linewidth=1, alpha=0.45)
     lines = [stairs, *(np.array([[at, low], [at, high]]) for at, (low, high) in zip(x[bars], ends[bars], strict=True))]
-    for kind, look in _LOOKS.items():
+    for kind, look in LOOKS.items():
         if (kinds == kind).any():
             panel.plot(x[kinds == kind], y[kinds == kind], linestyle="none", label=kind, zorder=4, **look)
     if yardstick:
@@ -80,17 +79,28 @@ def _frontier(ranking: Ranking, measure: str) -> Figure | None:
         panel.plot([], [], "|", color=GREY, markersize=10, label="95% interval")
     panel.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=5, borderaxespad=0, handletextpad=0.4)
 
-    named = {row["job"] for row in ranking.featured(set(jobs["job"][front] if crowded else jobs["job"]), _MOST_NAMES)}
-    names = tags(ranking, 30 if crowded else 40 if len(jobs) > _MOST_NAMES // 2 else 72)
+    named = {row["job"] for row in ranking.featured(set(jobs["job"][front] if crowded else jobs["job"]), MOST_NAMES)}
+    names = tags(ranking, 30 if crowded else 40 if len(jobs) > MOST_NAMES // 2 else 72)
     texts = [names[job] if job in named else str(rank) for job, rank in zip(jobs["job"], jobs["rank"], strict=True)]
     # Numbers go first: they must sit right beside their points, while a name can afford a leader.
     order = np.lexsort((-y, ~front, ~np.char.isdigit(texts)))
-    inks = np.where(front, _INK, "#57606a")
+    inks = np.where(front, INK, "#57606a")
     place(panel, [panel.text(x[at], y[at], texts[at], size=FONT - crowded, color=inks[at]) for at in order], lines)
     for column, listed in enumerate(np.array_split(key, 3) if key else ()):
         up = (key_room - 0.05) / figure.get_figheight()
         figure.text(0.012 + column / 3.02, up, "\n".join(listed), size=FONT - 1.5, va="top", linespacing=1.4)
     return figure
+
+
+def kinds_of(front: np.ndarray, declared: np.ndarray) -> np.ndarray:
+    """Each job's key in `LOOKS`."""
+    return np.select([front, declared], ["on the front", "declared bits"], "behind it")
+
+
+def staircase(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The path along a front, `[corners, 2]`."""
+    order = np.argsort(x)
+    return np.stack([x[order].repeat(2)[1:], y[order].repeat(2)[:-1]], axis=1)
 
 
 def predictors(ranking: Ranking) -> Figure | None:
@@ -113,9 +123,9 @@ def _scatter(panel: Axes, jobs: pd.DataFrame, error: str) -> None:
     panel.plot(x, y, "o", color=COLOURS[0], markersize=4)
     right, pairs = ordered_pairs(x, y)
     panel.set(xlabel=MEASURES[error], title=f"{MEASURES[error]} orders {right} of {pairs} pairs as KL does")
-    if len(jobs) <= 2 * _MOST_NAMES:
+    if len(jobs) <= 2 * MOST_NAMES:
         spots = zip(jobs["rank"], x, y, strict=True)
-        place(panel, [panel.text(across, up, str(rank), size=FONT - 1, color=_INK) for rank, across, up in spots])
+        place(panel, [panel.text(across, up, str(rank), size=FONT - 1, color=INK) for rank, across, up in spots])
 
 
 def ordered_pairs(error: np.ndarray, kl: np.ndarray) -> tuple[int, int]:

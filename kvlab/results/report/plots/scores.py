@@ -1,0 +1,106 @@
+"""Plots of task scores: against bits, and against KL."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+from numpy.typing import NDArray
+
+from kvlab.results.ranking import BITS, Ranking
+from kvlab.results.report.cells import shorten
+from kvlab.results.report.plots.labels import place
+from kvlab.results.report.plots.style import COLOURS, FONT, GREY, NOISE, log_axis, log_range, plain, sheet, tags
+from kvlab.results.report.plots.summary import INK, LOOKS, MOST_NAMES, kinds_of, staircase
+
+
+def task_score_vs_bits(ranking: Ranking) -> Figure | None:
+    jobs = ranking.jobs[ranking.jobs[ranking.bits] > 0]
+    if not ranking.by_tasks or jobs.empty:
+        return None
+    figure, (panel,) = sheet(ranking, "Task score against bits", height=4.2)
+    x, reference = jobs[ranking.bits].to_numpy(float), jobs["task_score_ref"].iloc[0]
+    log_axis(panel, "x", log_range(x, margin=1.3), most=12)
+    panel.set(xlabel=BITS[ranking.bits], ylabel="task score")
+    front = jobs["pareto"].to_numpy()
+    stairs = staircase(x[front], jobs["task_score"].to_numpy()[front])
+    panel.plot(*stairs.T, color=COLOURS[0], linewidth=1, alpha=0.45)
+    _points(ranking, panel, jobs, x, "task_score", reference, [stairs])
+    panel.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=5, borderaxespad=0, handletextpad=0.4)
+    return figure
+
+
+def kl_vs_task_drop(ranking: Ranking) -> Figure | None:
+    """KL on prose and KL along the answers do not compare, so each has a panel of its own."""
+    if not ranking.by_tasks:
+        return None
+    jobs, (prose, protocol) = ranking.jobs, kl_on_prose(ranking)
+    kinds = [
+        (prose, "mean KL on prose (nats)", protocol),
+        (jobs["kl"].where(prose.isna()), "mean KL along the answers (nats)", ""),
+    ]
+    kinds = [(kl[np.isfinite(kl)], label, title) for kl, label, title in kinds if np.isfinite(kl).any()]
+    if not kinds:
+        return None
+    figure, panels = sheet(ranking, "KL against task drop", len(kinds), 1, height=4.0, gaps=(0, 0.9))
+    for panel, (kl, label, title) in zip(panels, kinds, strict=True):
+        least, most = log_range(kl, margin=2.0)
+        log_axis(panel, "x", (least, most), most=10)
+        # A log axis has no zero, so lossless jobs stand left of the rest.
+        zero = least / (most / least) ** 0.04
+        if (kl <= NOISE).any():
+            ticks = list(panel.get_xticks()) if (kl > NOISE).any() else []
+            panel.set_xticks([zero, *ticks], ["0", *(f"{tick:g}" for tick in ticks)])
+            panel.set_xlim(zero * zero / least, most)
+        panel.set(xlabel=label + plain(f": {shorten(title, 110)}") * bool(title), ylabel="task drop")
+        _points(ranking, panel, jobs.loc[kl.index], np.where(kl > NOISE, kl, zero), "task_drop", 0, [])
+        panel.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=5, borderaxespad=0, handletextpad=0.4)
+    return figure
+
+
+def kl_on_prose(ranking: Ranking) -> tuple[pd.Series, str]:
+    """For each job, the KL of the runner=evaluate job of its model and label, or NaN; and their one protocol in words.
+
+    Of several protocols it takes the one with most of these labels. Conversations, resampled whole, are not prose.
+    """
+    jobs, summary = ranking.jobs, ranking.folders.summary
+    fit = (summary["runner"] == "evaluate") & (summary["model"] == jobs["model"].iloc[0]) & summary["kl"].notna()
+    evaluated = summary[fit & (summary["resample"] != "window")].drop_duplicates(["protocol", "label"], keep=False)
+    # A label that the user did not choose starts with its runner, unless that is evaluate.
+    bare = pd.Series([label.removeprefix(f"{runner} ") for label, runner in jobs[["label", "runner"]].to_numpy()])
+    found = [(pd.Series(np.nan, jobs.index), "")]
+    for _, rows in evaluated.groupby("protocol"):
+        kl = rows.set_index("label")["kl"]
+        found.append((jobs["label"].map(kl).fillna(bare.map(kl)), str(rows["protocol_text"].fillna("").iloc[0])))
+    return max(found, key=lambda each: each[0].count())
+
+
+def _points(
+    ranking: Ranking,
+    panel: Axes,
+    jobs: pd.DataFrame,
+    x: NDArray[np.float64],
+    column: str,
+    unquantized: float,
+    lines: list[NDArray[np.float64]],
+) -> None:
+    """Named points of `column` with their intervals, and the level of the `unquantized` model."""
+    y, low, high = jobs[[column, f"{column}_low", f"{column}_high"]].to_numpy(float).T
+    bottom, top = np.nanmin([*y, *low, unquantized]), np.nanmax([*y, *high, unquantized])
+    room = 0.07 * max(top - bottom, 0.2)
+    panel.set_ylim(bottom - room, top + room)
+    panel.yaxis.set_major_formatter(PercentFormatter(1))
+    panel.yaxis.grid(True)
+    kinds, bars = kinds_of(jobs["pareto"].to_numpy(), jobs["declared"].to_numpy()), np.isfinite(low)
+    panel.vlines(x[bars], low[bars], high[bars], colors=[LOOKS[kind]["color"] for kind in kinds[bars]], linewidth=1)
+    for kind, look in LOOKS.items():
+        if (kinds == kind).any():
+            panel.plot(x[kinds == kind], y[kinds == kind], linestyle="none", label=kind, zorder=4, **look)
+    panel.axhline(unquantized, color=COLOURS[2], linestyle="--", linewidth=1, label="unquantized")
+    if bars.any():
+        panel.plot([], [], "|", color=GREY, markersize=10, label="95% interval")
+    lines = [*lines, np.array([[at, unquantized] for at in panel.get_xlim()])]
+    lines += [np.array([[x[at], low[at]], [x[at], high[at]]]) for at in np.flatnonzero(bars)]
+    names = tags(ranking, 36)
+    texts = jobs["job"].map(names) if len(jobs) <= MOST_NAMES else jobs["rank"].astype(str)
+    place(panel, [panel.text(*spot, size=FONT, color=INK) for spot in zip(x, y, texts, strict=True)], lines)

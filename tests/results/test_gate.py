@@ -1,0 +1,70 @@
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import kvlab
+from kvlab.options import convert
+from kvlab.results.gate import COLUMNS, Gate
+from kvlab.results.tables import SCHEMAS
+
+
+def breaches(limits, **row):
+    return convert(limits, Gate, "gate").breaches(pd.Series({"label": "mine", **row}))
+
+
+@pytest.mark.parametrize(
+    ("name", "floor"),
+    [
+        *((name, True) for name in ("task_score", "task_score_low", "json_valid", "tool_agreement", "top1_agreement")),
+        *(
+            (name, False)
+            for name in ("task_drop", "task_drop_high", "loops", "score_error", "bytes_32k", "held_out_kl")
+        ),
+    ],
+)
+def test_scores_and_agreements_have_a_floor_and_all_else_a_ceiling(name, floor):
+    assert [bool(breaches({name: 0.5}, **{name: value})) for value in (0.4, 0.5, 0.6)] == [floor, False, not floor]
+
+
+def test_what_was_not_measured_never_passes():
+    assert breaches({"json_valid": 0}) == ["mine: json_valid was not measured, so gate.json_valid=0 cannot pass."]
+    (unread,) = breaches({"task_drop": 1, "bytes_32k": 9}, task_drop=0.0, bytes_32k=8, unread="K as m0")
+    assert unread == "mine: no query read K as m0, so gate.task_drop=1 cannot pass."
+
+
+def test_every_numeric_column_can_be_gated():
+    gated = {"seconds", *(name for names in COLUMNS.values() for name in names)}
+    assert {field.name for field in SCHEMAS["summary"] if field.type != "string"} <= gated
+    release = json.loads((Path(__file__).parents[1] / "fixtures/api/0.1.0.json").read_text())
+    for runner, tables in release["columns"].items():
+        own = {name for name, kind in tables["summary"].items() if kind != "O"} - set(SCHEMAS["summary"].names)
+        assert own <= set(COLUMNS.get(runner, ()))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("runner=retrieval gate.task_dorp=0.1", "Did you mean 'task_drop'"),
+        ("gate.task_drop=0.1", "needs runner=tasks or runner=retrieval or runner=search"),
+        ("gate.label=1", "numeric column"),
+        ("gate.bytes_32k=much", "'gate.bytes_32k' must be a number"),
+        ("measures=[logits] gate.nmse=0.1", "needs pages among the measures"),
+    ],
+)
+def test_a_gate_that_cannot_be_judged_is_refused_before_the_work(tmp_path, overrides, message):
+    with pytest.raises(kvlab.InputError, match=message):
+        kvlab.run("model=tiny", *overrides.split(), f"out={tmp_path / 'run'}")
+    assert not (tmp_path / "run/summary.parquet").exists()
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_a_report_is_gated_on_the_columns_of_its_folders(study, tmp_path):
+    report = "runner=report", f"report.folders=[{study}]", f"out={tmp_path}"
+    with pytest.raises(kvlab.InputError, match="Did you mean 'bytes_32k'"):
+        kvlab.run(*report, "gate.bytes_32=1")
+    assert not (tmp_path / "report.html").exists()
+    with pytest.raises(kvlab.JobError, match=r"beaten: bytes_32k is 2.013e\+08, above") as raised:
+        kvlab.run(*report, "gate.bytes_32k=2e8")
+    assert "twin" not in str(raised.value)
