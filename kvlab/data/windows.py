@@ -24,6 +24,7 @@ class Corpus:
     text_hash: str  # sha256 of the text that the windows hold
     independent: bool = False  # windows are separate samples, so intervals resample whole windows
     remarks: tuple[str, ...] = ()  # what a reader of its results should know
+    mixed: int = 0  # so many first windows are the calibration mix
 
 
 def text_window(ids: list[int], bos: int | None, score_from: int | None) -> Window:

@@ -57,7 +57,7 @@ def _with_fitted_tables(context: Context, plan: Plan) -> Plan:
 
 def gather_samples(model: Model, corpus: Corpus, gradients: bool, seed: int) -> Samples:
     return [
-        gradients_by_age(model, window.ids, seed * len(corpus.windows) + number)[0]
+        gradients_by_age(model, window.ids, seed * len(corpus.windows) + number, copying=bool(corpus.mixed))[0]
         if gradients
         else sample_values(model, window.ids)
         for number, window in enumerate(progress(corpus.windows, "calibrating"))

@@ -11,6 +11,7 @@ import torch
 
 import kvlab
 from kvlab.cache.tables import calibrated_stages, load_tables
+from kvlab.data.mix import with_mix
 from kvlab.data.sources import load_calibration, load_corpus
 from kvlab.data.windows import Corpus
 from kvlab.errors import require
@@ -102,10 +103,12 @@ class Context:
         window = min(data.window, _CALIBRATION_WINDOW) if options.window is None else options.window
         self.check_length(window, "calibration.window")
         scored = self.corpus
-        return self.shared.once(
-            ("calibration", self.settings.model, data, options),
-            lambda: load_calibration(data, self.tokenizer, scored, options.path, window, options.windows),
-        )
+
+        def load() -> Corpus:
+            own = load_calibration(data, self.tokenizer, scored, options.path, window, options.windows)
+            return with_mix(own, scored, self.tokenizer, window) if options.mix else own
+
+        return self.shared.once(("calibration", self.settings.model, data, options), load)
 
     @property
     def given_trace(self) -> Trace | ForeignTrace:

@@ -24,6 +24,9 @@ from kvlab.policies.schedule import Schedule
 
 _BY_TOKEN = Schedule(seal="token")
 _CHUNK = 128
+_SPAN, _LEAD = 16, 3  # the tokens of a copied span, and those that it takes to find the place
+# At a half, a copied token counts as if it were a toss-up between the right token and all others.
+_COPY_WEIGHT = 0.5
 _CHECKPOINT_FROM = 10**9  # parameters
 
 
@@ -35,13 +38,21 @@ def gradients_by_age(
     scored: Tensor | None = None,
     schedule: Schedule = _BY_TOKEN,
     checkpointing: bool | None = None,
+    copying: bool = False,
 ) -> list[dict[int, LayerSample]]:
     """Each layer's keys and values, with gradients of the log-likelihood of tokens drawn where `scored`.
 
     Half the squared product of such a gradient and a small change estimates the KL, summed over the positions, that
     the change causes. For each of the rising `ages`, it flows only through reads of tokens stored at that age; one
     backward pass serves them all. Checkpointing, the default for large models, holds one layer's activations at a time.
+
+    With `copying`, the window's last quarter becomes spans out of the rest, and the margin of each copied token counts
+    too. KL hardly sees a model that copies with confidence, until the copy is wrong.
     """
+    signs = torch.zeros(len(ids))
+    if copying:
+        ids, signs = _with_copies(ids, seed)
+    scored = torch.arange(len(ids)) if scored is None else scored
     cached: dict[int, tuple[Tensor, Tensor]] = {}
     perturbations: dict[int, list[Tensor]] = {}  # the keys' and the values', each with a leading axis of ages
 
@@ -72,8 +83,11 @@ def gradients_by_age(
     reruns = {each: partial(checkpoint, each.forward, use_reentrant=False, early_stop=False) for each in blocks}
     with torch.enable_grad(), _frozen(model), forwards(reruns), model.reading(reader) as arguments:
         hidden = model.body(input_ids=ids[None].to(model.device), **arguments).last_hidden_state[0]
-        hidden = hidden if scored is None else hidden[scored.to(hidden.device)]
+        hidden = hidden[scored.to(hidden.device)]
         pull = _likelihood_gradient(model, hidden.detach(), seed)
+        if len(rows := signs[scored].nonzero()[:, 0]):
+            margins = _margin_gradient(model, hidden.detach()[rows], ids[scored[rows] + 1])
+            pull[rows] += _COPY_WEIGHT * signs[scored[rows], None].to(margins) * margins
         if blocks:  # Llama 4 scales its queries by the cache's count of tokens, so a rerun must find that at 0
             arguments[CACHE_ARGUMENT].reset()
         leaves = [perturbation for pair in perturbations.values() for perturbation in pair]
@@ -92,6 +106,33 @@ def _likelihood_gradient(model: Model, hidden: Tensor, seed: int) -> Tensor:
         below = log_p.detach().exp().cumsum(-1)
         tokens = torch.searchsorted(below, draw.to(below) * below[:, -1:]).clamp_max(below.shape[1] - 1)
         pulls.append(torch.autograd.grad(log_p.gather(1, tokens).sum(), chunk)[0])
+    return torch.cat(pulls)
+
+
+def _with_copies(ids: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+    """The window with its spans, and a sign for each position that predicts a copied token, else 0.
+
+    Random signs keep the positions' gradients from adding up, as drawing the tokens does for the likelihood.
+    """
+    spans, generator = len(ids) // 4 // _SPAN, torch.Generator().manual_seed(seed)
+    kept, signs = len(ids) - spans * _SPAN, torch.zeros(len(ids))
+    if spans:
+        places = torch.randint(1, kept - _SPAN, (spans, 1), generator=generator) + torch.arange(_SPAN)
+        ids = torch.cat([ids[:kept], ids[places.flatten()]])
+        drawn = torch.randint(2, places.shape, generator=generator) * 2 - 1
+        signs[kept - 1 : -1] = (drawn * (torch.arange(_SPAN) >= _LEAD)).flatten()
+    return ids, signs
+
+
+def _margin_gradient(model: Model, hidden: Tensor, right: Tensor) -> Tensor:
+    """Of the log-odds of the `right` tokens, `[tokens]`."""
+    pulls = []
+    for chunk, own in zip(hidden.split(_CHUNK), right[:, None].split(_CHUNK), strict=True):
+        chunk = chunk.clone().requires_grad_()
+        logits = model.logits(chunk).to(working_dtype(chunk.dtype))
+        own = own.to(logits.device)
+        margins = logits.gather(1, own)[:, 0] - logits.scatter(1, own, -torch.inf).logsumexp(1)
+        pulls.append(torch.autograd.grad(margins.sum(), chunk)[0])
     return torch.cat(pulls)
 
 

@@ -65,7 +65,10 @@ class Search(Runner):
             "Raise calibration.windows, or give calibration.path a longer text.",
         )
         require(
-            all(max(len(window.ids) for window in part) >= _SHORTEST_WINDOW for part in split_windows(windows)),
+            all(
+                max(len(window.ids) for window in part) >= _SHORTEST_WINDOW
+                for part in split_windows(context.calibration_corpus)
+            ),
             f"A search needs calibration windows of {_SHORTEST_WINDOW} tokens or more. Raise calibration.window.",
         )
         if self.space in _ENGINES:

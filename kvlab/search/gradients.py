@@ -37,16 +37,22 @@ class CalibrationGradients:
     ages: tuple[int, ...]
 
     @classmethod
-    def gather(cls, model: Model, fitting: Sequence[Window], checking: Sequence[Window], seed: int) -> Self:
+    def gather(
+        cls, model: Model, fitting: Sequence[Window], checking: Sequence[Window], seed: int, copying: bool = False
+    ) -> Self:
         longest = max(len(window.ids) for window in checking)
         ages = tuple(age for age in _AGES if 2 * age < longest)
         windows, fitted, checks = [*fitting, *checking], [], []
         for number, window in enumerate(progress(windows, "calibrating")):
             draw = seed * len(windows) + number
             if number < len(fitting):
-                fitted += gradients_by_age(model, window.ids, draw, (min(_FIT_AGE, len(window.ids) // 4),))
+                fitted += gradients_by_age(
+                    model, window.ids, draw, (min(_FIT_AGE, len(window.ids) // 4),), copying=copying
+                )
             else:
-                checks.append(Check(window, gradients_by_age(model, window.ids, draw, ages, window.scored)))
+                checks.append(
+                    Check(window, gradients_by_age(model, window.ids, draw, ages, window.scored, copying=copying))
+                )
         return cls(fitted, checks, ages)
 
     @property

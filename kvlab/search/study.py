@@ -1,11 +1,10 @@
 """What a search measures on the calibration text."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from kvlab.attention.readers import read_exact
 from kvlab.cache.accounting import Ledger
-from kvlab.data.windows import Corpus
+from kvlab.data.windows import Corpus, Window
 from kvlab.files.disk import hash_json
 from kvlab.measure.context import Context
 from kvlab.measure.drift import measure_drift
@@ -19,10 +18,11 @@ class Study:
     """What the searches of one sweep share: the backward passes, the prices and the trials."""
 
     def __init__(self, context: Context) -> None:
-        model, (fitting, checking) = context.model, split_windows(context.calibration_corpus.windows)
+        model, corpus = context.model, context.calibration_corpus
+        fitting, checking = split_windows(corpus)
         model.check_head()
         seed = context.settings.calibration.seed
-        gradients = CalibrationGradients.gather(model, fitting, checking, seed)
+        gradients = CalibrationGradients.gather(model, fitting, checking, seed, bool(corpus.mixed))
         self.pricer = Pricer(model.layout, gradients, model.device)
         self.quick = self.pricer.on_one_window()
         self._checking = Corpus(tuple(checking), "")
@@ -37,7 +37,7 @@ class Study:
         return self._trials[key]
 
 
-def split_windows(windows: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-    """Those to fit on, and the last quarter to check on."""
-    checking = max(1, len(windows) // 4)
-    return windows[:-checking], windows[-checking:]
+def split_windows(corpus: Corpus) -> tuple[Sequence[Window], Sequence[Window]]:
+    """Those to fit on, and the last quarter of the user's own to check on."""
+    checking = max(1, (len(corpus.windows) - corpus.mixed) // 4)
+    return corpus.windows[:-checking], corpus.windows[-checking:]
