@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -98,16 +98,30 @@ class Ledger:
             # Where no sequence filled a unit, nothing was stored.
             each = [size.cpu().double().sum(0) for size in sizes] or [torch.zeros(0)] * len(group.stages)
             exact, *stored = held_bytes(schedule, group, lengths, each)
-            self._bytes += batch * exact + sum(stored)
-            self._values += batch * int(values_held(group, lengths).sum())
-            held = zip(group.stages, held_ranges(schedule, group, lengths)[2:], strict=True)
-            self._read |= {(group.kind, stage) for stage, (first, stop) in held if bool((stop > first).any())}
-            for stage, size in zip(group.stages, each, strict=True):
-                total = self._unit_bytes[group.key(stage)]
-                total[:] = total[0] + float(size.sum()), total[1] + batch * len(size)
+            units = [(float(size.sum()), batch * len(size)) for size in each]
+            self._add(group, lengths, batch, batch * exact + sum(stored), units)
             if sizes:
                 self.largest[group.layer.index] = max(self.largest.get(group.layer.index, 0.0), float(largest))
         self._pending.clear()
+
+    def hold(self, group: HeadGroup, length: int, stage_bytes: Sequence[int], queries: int) -> None:
+        """Count a sequence of a live cache, whose stages hold so many bytes, as read by so many scored queries."""
+        schedule, lengths = self.plan.schedule, torch.tensor([length])
+        exact = held_bytes(schedule, group, lengths, [0] * len(stage_bytes))[0]
+        counts = [stop - first for first, stop in held_ranges(schedule, group, length)[2:]]
+        self._add(group, lengths, queries, queries * (exact + sum(stage_bytes)), zip(stage_bytes, counts, strict=True))
+
+    def _add(
+        self, group: HeadGroup, lengths: Tensor, times: int, size: float, units: Iterable[tuple[float, int]]
+    ) -> None:
+        """Sequences of `lengths`, each so many `times`, take `size`. `units` has each stage's bytes and its count."""
+        self._bytes += size
+        self._values += times * int(values_held(group, lengths).sum())
+        held = zip(group.stages, held_ranges(self.plan.schedule, group, lengths)[2:], strict=True)
+        self._read |= {(group.kind, stage) for stage, (first, stop) in held if bool((stop > first).any())}
+        for stage, (own, count) in zip(group.stages, units, strict=True):
+            total = self._unit_bytes[group.key(stage)]
+            total[:] = total[0] + own, total[1] + count
 
     @property
     def unread(self) -> list[tuple[str, Stage]]:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvlab.cache.accounting import EXACT_BYTES, exact_bytes_at
+from kvlab.cache.accounting import EXACT_BYTES, Ledger, exact_bytes_at
 from kvlab.cache.group import EXACT_STORES, GroupCache, Step
 from kvlab.cache.store import Indices
 from kvlab.cache.storing import DecodedGroup
@@ -87,6 +87,13 @@ class BatchCache:
             for number, store in enumerate(group.stores)
             for x in store.tensors()
         )
+
+    def count(self, ledger: Ledger, queries: int) -> None:
+        """Enter a batch of one sequence, as what so many scored queries read."""
+        (length,) = self.lengths.tolist()
+        for own in self.groups():
+            sizes = [sum(x.nbytes for x in store.tensors()) for store in own.stores[EXACT_STORES:]]
+            ledger.hold(own.group, length, sizes, queries)
 
     @property
     def bits_per_value(self) -> float:

@@ -28,10 +28,11 @@ def measure_drift(
     reference: Callable[[int], Tensor],
     batch_size: int = 1,
     prompts: Sequence[int] | None = None,
+    ledger: Ledger | None = None,
 ) -> tuple[pd.DataFrame, Ledger]:
-    """The token table and the bytes held. Each window's first `prompts` tokens never read the cache."""
+    """The token table and the bytes held, in `ledger` if given. Each window's first `prompts` tokens read no cache."""
     model.check_rope(plan, (len(window.ids) for window in corpus.windows))
-    ledger = Ledger(plan)
+    ledger = ledger or Ledger(plan)
     passes = _passes(model, ledger, corpus.windows, batch_size, prompts or [0] * len(corpus.windows))
     return drift_table(corpus.windows, passes, reference, model.logits), ledger
 

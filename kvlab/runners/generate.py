@@ -8,12 +8,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from kvlab.cache.accounting import Ledger
 from kvlab.data.template import Template
 from kvlab.data.tokenizer import added_bos, decode, encode, require_unicode
 from kvlab.data.windows import Corpus, Window, hash_text
 from kvlab.errors import explained, require
 from kvlab.jobs.job import Runner
-from kvlab.measure.answers import USES, check_task, force_answers
+from kvlab.measure.answers import USES, check_task, force_answers, summarize_drift
 from kvlab.measure.calibration import ready_plan
 from kvlab.measure.context import Context, corpus_hash
 from kvlab.measure.drift import token_table
@@ -65,7 +66,8 @@ class Generate(Runner):
         check_holds_bytes(make_plan(context.policy, context.planned_layout))
         prompts = self._prompts(context)
         context.check_length(max(map(len, prompts)) + self.new_tokens, "The longest prompt with generate.new_tokens")
-        return check_task(context, self.name, _corpus(prompts, [[]] * len(prompts)), reads_data=self.prompts is None)
+        prompts_hash = corpus_hash(_corpus(prompts, [[]] * len(prompts)))
+        return check_task(context, self.name, prompts_hash, reads_data=self.prompts is None)
 
     def run(self, context: Context) -> Sequence[Outcome]:
         prompts, plan, tokenizer = self._prompts(context), ready_plan(context), context.tokenizer
@@ -92,7 +94,9 @@ class Generate(Runner):
         corpus, table = _corpus(prompts, references), pd.DataFrame(rows)
         lengths = [len(prompt) for prompt in prompts]
         what = f"{self.new_tokens} new tokens after {len(prompts)} prompt(s) of up to {max(lengths)}"
-        tokens, summary = force_answers(context, plan, corpus, lengths, self.name, what)
+        ledger = Ledger(plan)
+        tokens = force_answers(context, ledger, corpus, lengths)
+        summary = summarize_drift(context, ledger, tokens, corpus_hash(corpus), self.name, what)
         summary |= {score: table[score].mean() for score in _SCORES}
         return [Outcome(summary, {"tokens": token_table(tokens, tokenizer), "generations": table})]
 

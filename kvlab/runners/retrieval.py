@@ -1,23 +1,16 @@
-"""runner=retrieval: whether the model still finds a fact in its context, by the context's length and the fact's depth.
-
-The right answers are fed in with the prompt. Greedy decoding would write an answer exactly when each of its tokens is
-the likeliest after those before it, so one pass gives both the exact match and the log-probability.
-"""
+"""runner=retrieval: whether the model still finds a fact, by the context's length and the fact's depth."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import pandas as pd
-
-from kvlab.data.windows import Corpus, hash_text
 from kvlab.errors import require
 from kvlab.jobs.job import Runner
-from kvlab.measure.answers import USES, check_task, force_answers
+from kvlab.measure.answers import USES
 from kvlab.measure.calibration import ready_plan
 from kvlab.measure.context import Context
-from kvlab.measure.drift import token_table
 from kvlab.measure.outcome import Outcome
+from kvlab.measure.tasks import check_cases, measure_tasks
 from kvlab.options import Count, Distinct
 from kvlab.tasks import needles
 from kvlab.tasks.needles import Prompt, Task
@@ -26,6 +19,7 @@ MAX_LENGTH = 1 << 22
 MAX_ANSWERS = 200_000
 MAX_PROMPT_TOKENS = 1 << 28  # in all prompts together
 _SCORES = ["exact_match", "exact_match_ref", "answer_logprob", "answer_logprob_ref"]
+_COLUMNS = ["window", "task", "length", "depth", "distance", "answer", *_SCORES]
 
 
 @dataclass(frozen=True)
@@ -57,19 +51,17 @@ class Retrieval(Runner):
         context.check_length(max(self.lengths), "retrieval.lengths")
         if "key_value" not in self.tasks:
             context.settings.refuse("retrieval.lookups", "without key_value among retrieval.tasks")
-        return check_task(context, self.name, _corpus(self._prompts(context)), reads_data=False)
+        return check_cases(context, self.name, self._prompts(context), reads_data=False)
 
     def run(self, context: Context) -> Sequence[Outcome]:
         prompts = self._prompts(context)
-        answers, documents = sum(len(each.questions) for each in prompts), [each.document for each in prompts]
+        answers = sum(len(each.questions) for each in prompts)
         what = f"retrieval at up to {max(self.lengths)} tokens, {answers} answers in {len(prompts)} prompts"
-        tokens, summary = force_answers(context, ready_plan(context), _corpus(prompts), documents, self.name, what)
-        groups = tokens.groupby("window")
-        table = pd.DataFrame(row for at, each in enumerate(prompts) for row in _answers(at, each, groups.get_group(at)))
-        summary |= {score: table[score].mean() for score in _SCORES}
-        if not table["exact_match_ref"].any():
-            summary["remarks"].append("The unquantized model finds no answer either, so exact match shows nothing.")
-        return [Outcome(summary, {"tokens": token_table(tokens, context.tokenizer), "retrieval": table})]
+        outcome = measure_tasks(context, ready_plan(context), prompts, self.name, what)
+        table = outcome.tables["tasks"]
+        table = table.assign(exact_match=table["score"] == 1, exact_match_ref=table["score_ref"] == 1)[_COLUMNS]
+        means = {score: table[score].mean() for score in _SCORES}
+        return [Outcome({**outcome.summary, **means}, {**outcome.tables, "retrieval": table})]
 
     def _prompts(self, context: Context) -> list[Prompt]:
         return context.shared.once(
@@ -86,25 +78,3 @@ class Retrieval(Runner):
                         yield needles.key_value(tokenizer, length, sorted(self.depths), self.lookups, seed)
                     else:
                         yield from (needles.passkey(tokenizer, length, d, f"{seed} {d}") for d in sorted(self.depths))
-
-
-def _corpus(prompts: Sequence[Prompt]) -> Corpus:
-    answers = (question.answer for prompt in prompts for question in prompt.questions)
-    return Corpus(tuple(prompt.window for prompt in prompts), hash_text(answers), independent=True)
-
-
-def _answers(number: int, prompt: Prompt, tokens: pd.DataFrame) -> Iterator[dict[str, Any]]:
-    for question in prompt.questions:
-        own = tokens[tokens["position"].isin(question.queries)]
-        yield {
-            "window": number,
-            "task": prompt.task,
-            "length": prompt.length,
-            "depth": question.depth,
-            "distance": question.queries[0] + 1 - question.needle,
-            "answer": question.answer,
-            "exact_match": bool((own["top1"] == own["token_id"]).all()),
-            "exact_match_ref": bool((own["top1_ref"] == own["token_id"]).all()),
-            "answer_logprob": -own["nll"].sum(),
-            "answer_logprob_ref": -own["nll_ref"].sum(),
-        }

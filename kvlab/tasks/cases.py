@@ -26,3 +26,15 @@ class Case:
     length: int  # as asked for; for a user's file, that of the longest prompt
     context: tuple[int, ...]  # may be empty
     asks: tuple[Ask, ...]
+    code: tuple[str, ...] = ()  # hashes of a user's code that judges it
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that a cache comes to hold."""
+        return len(self.context) + max(len(ask.ids) + ask.new_tokens - 1 for ask in self.asks)
+
+    @property
+    def identity(self) -> object:
+        """All that its replies and their scores depend on, as JSON."""
+        asks = [(ask.ids, ask.answer, ask.new_tokens, ask.ends_when_right) for ask in self.asks]
+        return self.task, self.context, asks, self.code

@@ -28,6 +28,7 @@ _FILLER = (
 @dataclass(frozen=True)
 class Question:
     depth: float  # as asked for: 0 is the start of the document and 1 its end
+    cue: str
     answer: str
     needle: int  # the position of the answer's first token in the document
     queries: tuple[int, ...]  # the positions that predict the answer's tokens
@@ -42,6 +43,10 @@ class Prompt:
     window: Window
     document: int  # the number of tokens before the first question
     questions: tuple[Question, ...]
+
+    @property
+    def identity(self) -> object:
+        return self.window.ids.tolist(), self.window.scored.tolist()
 
 
 @dataclass(frozen=True)
@@ -129,7 +134,7 @@ def _fit(task: Task, script: Callable[[int], _Script], fewest: int, tokenizer: T
         first = at + len(ask.cue)
         at = first + len(ask.answer) + 1
         queries = range(token_at(first) - 1, token_at(at - 2))
-        questions.append(Question(ask.depth, ask.answer, token_at(needle), tuple(queries)))
+        questions.append(Question(ask.depth, ask.cue, ask.answer, token_at(needle), tuple(queries)))
     scored = torch.tensor([query for question in questions for query in question.queries])
     window = Window(torch.tensor([*bos, *encoding["input_ids"]]), scored)
     return Prompt(task, length, window, token_at(document), tuple(questions))

@@ -112,6 +112,9 @@ class Trace:
         self.layout, self.windows = self.manifest.layout, self.manifest.windows
         self.has_queries = self.manifest.content == "qkv"
 
+    def ids(self, window: int) -> Tensor:
+        return self._read(_tokens_file(window), ["ids"])[0]
+
     def scored(self, window: int) -> Tensor:
         return self._read(_tokens_file(window), ["scored"])[0]
 

@@ -1,0 +1,116 @@
+"""Free-running replies to a task's questions, from the unquantized model and under a plan."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from kvlab.cache.accounting import Ledger
+from kvlab.data.tokenizer import decode
+from kvlab.measure.context import Context, versions
+from kvlab.measure.logits import token_drift
+from kvlab.measure.progress import progress
+from kvlab.models.decoding import stop_tokens
+from kvlab.models.paged import LiveCache
+from kvlab.models.positions import forget_longer_sequences
+from kvlab.models.replying import Reply, check_drafts, feed, finish, fork
+from kvlab.policies.plan import Plan, make_plan
+from kvlab.policies.registry import build_policy
+from kvlab.tasks.cases import Ask, Case
+from kvlab.tasks.loops import loops
+from kvlab.traces.trace import Content, Trace, TraceWriter
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Replier:
+    """Answers `cases`, with up to `batch_size` questions of a context at once."""
+
+    context: Context
+    cases: Sequence[Case]
+    batch_size: int
+
+    def under(self, ledger: Ledger) -> Iterator[tuple[list[Row], pd.DataFrame]]:
+        """For each case, its rows of the tasks table, and the drift along the unquantized model's replies."""
+        model, first = self.context.model, 0
+        with self._reference() as trace:
+            for case in progress(self.cases, "answering", "context"):
+                numbers, first = range(first, first + len(case.asks)), first + len(case.asks)
+                references, rows, drift = [trace.ids(number).tolist() for number in numbers], [], []
+                replies = self._replies(ledger.plan, case, references, ledger)
+                for ask, number, reference, (reply, along) in zip(case.asks, numbers, references, replies, strict=True):
+                    rows.append(self._row(ask, reference, reply.text))
+                    start = len(case.context) + len(ask.ids) - 1
+                    theirs, targets = trace.hidden(number).to(along.device), torch.tensor(reference)
+                    place = {"position": range(start, start + len(reference)), "token_id": reference}
+                    drift.append(pd.DataFrame(place | token_drift(theirs, along, targets, model.logits)))
+                yield rows, pd.concat(drift)
+
+    def _reference(self) -> AbstractContextManager[Trace]:
+        """A cached trace with a window for each reply: its tokens, and the hidden states that predict them."""
+        context, tokens = self.context, sum(ask.new_tokens for case in self.cases for ask in case.asks)
+        width = context.config.get_text_config(decoder=True).hidden_size * context.settings.backend.torch_dtype.itemsize
+
+        def capture(folder: Path, content: Content) -> None:
+            writer, exact = TraceWriter(folder, context.layout, content), build_policy({"type": "none"})
+            for case in progress(self.cases, "answering unquantized", "context"):
+                drafts = [ask.draft[: ask.new_tokens] for ask in case.asks]
+                for reply, _ in self._replies(make_plan(exact, context.layout), case, drafts, None):
+                    writer.end_window(
+                        torch.tensor(reply.text), torch.arange(len(reply.text)), torch.stack(reply.hidden)
+                    )
+            writer.finish({"versions": versions()})
+
+        key = context.run_key([case.identity for case in self.cases], sorted(self._stops), self.batch_size)
+        return context.settings.cache.lease(key, "hidden", lambda _: tokens * width, capture)
+
+    def _replies(
+        self, plan: Plan, case: Case, drafts: Sequence[Sequence[int]], ledger: Ledger | None
+    ) -> Iterator[tuple[Reply, Tensor]]:
+        """Each question's reply, and the hidden states along its draft. No token that they share is fed twice."""
+        model, prefill = self.context.model, self.context.settings.prefill
+        forget_longer_sequences(model.hf, model.device)
+        cache, fed = LiveCache(model.hf, plan, prefill if case.context else "stored", keep_decoded=True), 0
+        if case.context:
+            feed(model, cache, [case.context])
+        for first in range(0, len(case.asks), self.batch_size):
+            if shared := commonprefix([ask.ids[fed:-1] for ask in case.asks[first:]]):
+                feed(model, cache, [shared])
+                fed += len(shared)
+            pairs = zip(case.asks[first : first + self.batch_size], drafts[first:], strict=False)
+            replies = [Reply(ask.ids[fed:], draft, partial(self._is_whole, ask)) for ask, draft in pairs]
+            batch = fork(cache, len(replies))
+            along = check_drafts(model, batch, replies)
+            if ledger is not None:
+                batch.reorder_cache(torch.tensor([int(batch.batch.lengths.argmax())]))
+                batch.batch.count(ledger, sum(map(len, along)))
+            del batch
+            finish(model, cache, replies)
+            yield from zip(replies, along, strict=True)
+
+    @property
+    def _stops(self) -> set[int]:
+        return stop_tokens(self.context.model, self.context.tokenizer)
+
+    def _output(self, text: list[int]) -> str:
+        return decode(self.context.tokenizer, text[:-1] if text[-1] in self._stops else text)
+
+    def _is_whole(self, ask: Ask, text: list[int]) -> bool:
+        if len(text) >= ask.new_tokens or text[-1] in self._stops:
+            return True
+        return ask.ends_when_right and ask.judge(self._output(text), None)["score"] == 1
+
+    def _row(self, ask: Ask, reference: list[int], text: list[int]) -> Row:
+        output, output_ref = self._output(text), self._output(reference)
+        own, theirs = ask.judge(output, output_ref), ask.judge(output_ref, None)
+        row = {"question": ask.question, "answer": ask.answer, "output": output, "output_ref": output_ref, **own}
+        row |= {f"{name}_ref": value for name, value in theirs.items() if not name.endswith(("_log", "_agreement"))}
+        return row | {"same_text": text == reference, "loops": loops(text), "loops_ref": loops(reference)}

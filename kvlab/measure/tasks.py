@@ -1,0 +1,93 @@
+"""Task scores under a plan, each paired with the unquantized model's."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pandas as pd
+
+from kvlab.cache.accounting import Ledger
+from kvlab.data.tokenizer import decode
+from kvlab.data.windows import Corpus
+from kvlab.errors import require
+from kvlab.files.disk import hash_json
+from kvlab.measure.answers import check_task, force_answers, summarize_drift
+from kvlab.measure.context import Context
+from kvlab.measure.drift import token_table
+from kvlab.measure.outcome import Outcome
+from kvlab.measure.replies import Replier, Row
+from kvlab.models.paged import check_holds_bytes
+from kvlab.models.positions import RopeSwitch
+from kvlab.policies.plan import Plan, make_plan
+from kvlab.results.answers import summarize_answers
+from kvlab.tasks.cases import Case
+from kvlab.tasks.needles import Prompt
+
+Cases = Sequence[Case | Prompt]
+
+
+def check_cases(context: Context, name: str, cases: Cases, *, reads_data: bool) -> dict[str, Any]:
+    """For `prepare`: refuse what cannot be answered, and give the hashes that the result depends on."""
+    free = [case for case in cases if isinstance(case, Case)]
+    if free:
+        check_holds_bytes(make_plan(context.policy, context.planned_layout))
+    if (switch := RopeSwitch.of(context.config)) and not switch.dynamic:
+        for case in free:
+            require(
+                not len(case.context) <= switch.length < case.longest,
+                f"A context of {len(case.context)} tokens grows to {case.longest} with its replies, and past "
+                f"{switch.length} this model's LongRoPE needs another cache. Keep each prompt to one side of that.",
+            )
+    return check_task(context, name, _hash(cases), reads_data=reads_data)
+
+
+def measure_tasks(context: Context, plan: Plan, cases: Cases, name: str, what: str, batch_size: int = 8) -> Outcome:
+    """`name` names the protocol, and `what` describes it."""
+    ledger = Ledger(plan)
+    table, tokens = answer(context, ledger, cases, batch_size)
+    summary, scores = summarize_drift(context, ledger, tokens, _hash(cases), name, what), summarize_answers(table)
+    summary |= scores | {"remarks": [*summary["remarks"], *scores["remarks"]]}
+    return Outcome(summary, {"tokens": token_table(tokens, context.tokenizer), "tasks": table})
+
+
+def answer(context: Context, ledger: Ledger, cases: Cases, batch_size: int = 8) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The tasks table under the ledger's plan, and the `drift_table` along the answers."""
+    forced = {number: case for number, case in enumerate(cases) if isinstance(case, Prompt)}
+    free = {number: case for number, case in enumerate(cases) if isinstance(case, Case)}
+    answered: dict[int, tuple[list[Row], pd.DataFrame]] = {}
+    if forced:
+        answered |= zip(forced, _in_one_pass(context, ledger, list(forced.values())), strict=True)
+    if free:
+        context.model.check_head()
+        context.model.check_rope(ledger.plan, (case.longest for case in free.values()))
+        answered |= zip(free, Replier(context, list(free.values()), batch_size).under(ledger), strict=True)
+    table = pd.DataFrame(
+        {"window": window, "task": case.task, "length": case.length, "number": number, **row}
+        for window, case in enumerate(cases)
+        for number, row in enumerate(answered[window][0])
+    )
+    return table, pd.concat([answered[at][1].assign(window=at) for at in range(len(cases))], ignore_index=True)
+
+
+def _hash(cases: Cases) -> str:
+    return hash_json([case.identity for case in cases])
+
+
+def _in_one_pass(
+    context: Context, ledger: Ledger, prompts: Sequence[Prompt]
+) -> Iterator[tuple[list[Row], pd.DataFrame]]:
+    """Greedy decoding writes an answer exactly when each of its tokens is the likeliest after those before it."""
+    corpus = Corpus(tuple(prompt.window for prompt in prompts), "", independent=True)
+    drift = force_answers(context, ledger, corpus, [prompt.document for prompt in prompts])
+    for prompt, (_, tokens) in zip(prompts, drift.groupby("window"), strict=True):
+        rows = []
+        for question in prompt.questions:
+            own = tokens[tokens["position"].isin(question.queries)]
+            row: Row = {"question": question.cue, "answer": question.answer}
+            for side in ("", "_ref"):
+                right = (own[f"top1{side}"] == own["token_id"]).tolist()
+                written = own[f"top1{side}"].tolist()[: [*right, False].index(False) + 1]  # to its first wrong token
+                row |= {f"output{side}": decode(context.tokenizer, written), f"score{side}": float(all(right))}
+                row[f"answer_logprob{side}"] = -own[f"nll{side}"].sum()
+            place = {"depth": question.depth, "distance": question.queries[0] + 1 - question.needle}
+            rows.append(row | {"same_text": row["output"] == row["output_ref"], **place})
+        yield rows, tokens
