@@ -1,13 +1,17 @@
-# Find the best policy for a budget, search.bits=3 or search.kl=0.01, and write it to out/policy.yaml
+# Find the best policy for a budget, search.bits=3, search.kl=0.01 or search.task_drop=0.02, and write it to out/policy.yaml
 runner: search
 measures: [logits]
 search:
   bits: null
   kl: null
+  task_drop: null     # the share of key_value lookups that may be lost
+  check_tasks: true   # give the winner a short recall check
+  task_length: null   # of the lookups' prompts; by default data.window, and at least 512
+  task_samples: null  # prompts to choose on, and as many to score: 16 under task_drop, else 6
   context: null  # count bits at this length; by default at the scored positions, as bits_per_value does
   space: all     # or fixed (no entropy coding), llamacpp, vllm
   ages: 2        # 1 never moves a token on to a second, coarser codec
-  margin: null   # the share kept back for unseen text: 0.08 of variable-rate bytes, or 0.1 of the KL
+  margin: null   # the share kept back for unseen text: 0.08 of variable-rate bytes, or 0.1 of the loss
   presets:       # the best of these is measured beside the winner
     - mode=m0 mode.bits=2
     - mode=m0 mode.bits=3

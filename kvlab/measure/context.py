@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -60,6 +61,12 @@ class Context:
 
     def __init__(self, settings: Settings, shared: Shared | None = None, scratch: Path | None = None) -> None:
         self.settings, self.shared, self._scratch = settings, shared or Shared(), scratch
+
+    def with_mix(self) -> "Context":
+        """The context of a job that calibrates on the mix unless it is told not to."""
+        options = self.settings.calibration
+        settings = replace(self.settings, calibration=replace(options, mix=options.mix is not False))
+        return Context(settings, self.shared, self._scratch)
 
     @cached_property
     def device(self) -> torch.device:

@@ -64,9 +64,8 @@ class Replier:
             for case in progress(self.cases, "answering unquantized", "context"):
                 drafts = [ask.draft[: ask.new_tokens] for ask in case.asks]
                 for reply, _ in self._replies(make_plan(exact, context.layout), case, drafts, None):
-                    writer.end_window(
-                        torch.tensor(reply.text), torch.arange(len(reply.text)), torch.stack(reply.hidden)
-                    )
+                    ids = torch.tensor(reply.text)
+                    writer.end_window(ids, torch.arange(len(ids)), torch.stack(reply.hidden))
             writer.finish({"versions": versions()})
 
         key = context.run_key([case.identity for case in self.cases], sorted(self._stops), self.batch_size)
@@ -82,7 +81,7 @@ class Replier:
         if case.context:
             feed(model, cache, [case.context])
         for first in range(0, len(case.asks), self.batch_size):
-            if shared := commonprefix([ask.ids[fed:-1] for ask in case.asks[first:]]):
+            if shared := commonprefix([ask.ids[fed:-1] for ask in case.asks[first:]]):  # noqa: RUF071
                 feed(model, cache, [shared])
                 fed += len(shared)
             pairs = zip(case.asks[first : first + self.batch_size], drafts[first:], strict=False)

@@ -13,9 +13,8 @@ from kvlab.measure.outcome import Outcome
 from kvlab.measure.tasks import check_cases, measure_tasks
 from kvlab.options import Count, Distinct
 from kvlab.tasks import needles
-from kvlab.tasks.needles import Prompt, Task
+from kvlab.tasks.needles import MAX_LENGTH, Prompt, Task
 
-MAX_LENGTH = 1 << 22
 MAX_ANSWERS = 200_000
 MAX_PROMPT_TOKENS = 1 << 28  # in all prompts together
 _SCORES = ["exact_match", "exact_match_ref", "answer_logprob", "answer_logprob_ref"]

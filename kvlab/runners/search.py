@@ -1,5 +1,6 @@
-"""runner=search: the best policy for a budget of bits or of KL, measured on text that the search has not seen."""
+"""runner=search: the best policy for a budget of bits, KL or task drop, measured on text that it has not seen."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from kvlab.measure.calibration import check_user_codecs
 from kvlab.measure.context import Context, corpus_hash
 from kvlab.measure.evaluation import evaluate
 from kvlab.measure.outcome import Outcome
+from kvlab.models.configs import context_length
 from kvlab.options import Count, Positive
 from kvlab.policies.engines import llamacpp, vllm
 from kvlab.policies.plan import Plan, make_plan
@@ -26,14 +28,18 @@ from kvlab.policies.registry import policy_spec
 from kvlab.search.budget import BitCounter, Target
 from kvlab.search.design import Designer
 from kvlab.search.menu import candidates, entropy_codecs, fixed_codecs, screen
+from kvlab.search.recall import Recall
 from kvlab.search.selector import Entry, Selector
 from kvlab.search.study import Study, split_windows
 from kvlab.search.summary import comparison, entry_table, notes
+from kvlab.tasks.needles import MAX_LENGTH
 
 _ENGINES = {"llamacpp": llamacpp.candidates, "vllm": vllm.candidates}
 _SHORTEST_WINDOW = 64
 # Entropy-coded sizes differ by about 3% between windows, and run as much higher far from the fitting text.
 _BITS_MARGIN, _KL_MARGIN = 0.08, 0.1
+_SHORTEST_RECALL, _MOST_SAMPLES = 512, 2000
+_CHECK_SAMPLES, _BUDGET_SAMPLES = 6, 16
 
 
 @dataclass(frozen=True)
@@ -48,19 +54,32 @@ class Search(Runner):
     ages: Annotated[Count, Field(le=2)] = 2  # the most that a design may have
     margin: Annotated[float, Field(ge=0, lt=1)] | None = None  # the share of the budget kept back for other text
     presets: tuple[Policy, ...] = ()  # the command line makes them from their overrides
+    task_drop: Annotated[Positive, Field(lt=1)] | None = None
+    check_tasks: bool = True  # give the winner a short recall check
+    task_length: Annotated[Count, Field(le=MAX_LENGTH)] | None = None  # by default data.window, and at least 512
+    task_samples: Annotated[Count, Field(le=_MOST_SAMPLES)] | None = None
 
     def __post_init__(self) -> None:
-        require((self.bits is None) != (self.kl is None), "give one budget: search.bits=3 or search.kl=0.01.")
+        budgets = [self.bits, self.kl, self.task_drop]
+        require(budgets.count(None) == 2, "give one budget: search.bits=3, search.kl=0.01 or search.task_drop=0.02.")
         require(
-            self.margin is None or self.kl is not None or self.space == "all",
+            self.check_tasks or (self.task_drop, self.task_length, self.task_samples) == (None, None, None),
+            "check_tasks=false leaves nothing for search.task_* to do. Remove one of them.",
+        )
+        require(
+            self.margin is None or self.bits is None or self.space == "all",
             f"margin has no effect, as the sizes in space={self.space} do not depend on the text. Remove it.",
         )
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
-        hashes, windows = context.input_hashes(), context.calibration_corpus.windows
+        context = self._mixing(context)
+        hashes, corpus = context.input_hashes(), context.calibration_corpus
+        if self._needs_recall:
+            context.check_length(self._recall(context).length, "search.task_length")
+            replace(self._recall(context), samples=1).prompts(context, "scored")
         require("logits" in context.settings.measures, "A search is judged by KL. Add logits to measures.")
         require(
-            len(windows) >= 2,
+            len(corpus.windows) - corpus.mixed >= 2,
             "A search needs two calibration windows or more, to fit on some and check on others. "
             "Raise calibration.windows, or give calibration.path a longer text.",
         )
@@ -78,9 +97,12 @@ class Search(Runner):
                 f"kvlab knows no cache of {self.space} that can hold this model. Use search.space=fixed or all.",
             )
         presets = hash_json([policy_spec(policy) for policy in self.presets])
-        return hashes | {"calibration_text": corpus_hash(context.calibration_corpus), "presets": presets}
+        return hashes | {"calibration_text": corpus_hash(corpus), "presets": presets}
 
     def run(self, context: Context) -> Sequence[Outcome]:
+        context = self._mixing(context)
+        if self.task_drop is not None:
+            self._recall(context).check_model(context)
         for policy in _for_checkpoint(context, self.presets):
             if accepted(make_plan, policy, context.layout):
                 check_user_codecs(make_plan(policy, context.layout), context.device)
@@ -94,9 +116,13 @@ class Search(Runner):
         fields = {"engine": selector.decide(engines, aim)}
         if self.space not in _ENGINES:
             fields["design"] = self._designs(selector)
-            fields["preset"] = selector.decide([entry for entry in presets if self._allows(entry.plan)], aim)
+            allowed = [entry for entry in presets if self._allows(entry.plan)]
+            if self.bits is None:  # none that is larger than a design within the loss could win
+                met = [entry.bits for entry in fields["design"] if entry.tried and not entry.rank(aim)[0]]
+                allowed = [entry for entry in allowed if entry.bits <= min(met, default=math.inf)]
+            fields["preset"] = selector.decide(allowed, aim)
         winner = min((entry for own in fields.values() for entry in own if entry.tried), key=lambda e: e.rank(aim))
-        if self.kl is not None or self.space != "all":
+        if self.bits is None or self.space != "all":
             fields["preset"] = selector.decide(presets, Target(bits=self.bits or winner.bits))
         shown = {"found": winner} | {
             role: fields[role][0] for role in ("preset", "engine") if fields[role] and fields[role][0].tried
@@ -110,10 +136,30 @@ class Search(Runner):
         return [first, *rivals]
 
     @property
+    def _target(self) -> Target:
+        return Target(self.bits, self.kl, self.task_drop)
+
+    @property
     def _aim(self) -> Target:
-        if self.kl is None:
-            return Target(bits=self.bits)
-        return Target(kl=self.kl * (1 - (_KL_MARGIN if self.margin is None else self.margin)))
+        share = 1 - (_KL_MARGIN if self.margin is None else self.margin)
+        return Target(self.bits, self.kl and self.kl * share, self.task_drop and self.task_drop * share)
+
+    @property
+    def _budget(self) -> tuple[str, float]:
+        return next((name, limit) for name in ("bits", "kl", "task_drop") if (limit := getattr(self, name)))
+
+    @property
+    def _needs_recall(self) -> bool:
+        """Whether lookups were asked for, and are not only the default check."""
+        return any((self.task_drop, self.task_length, self.task_samples))
+
+    def _mixing(self, context: Context) -> Context:
+        return context if self.task_drop is None else context.with_mix()
+
+    def _recall(self, context: Context) -> Recall:
+        usual = min(max(context.settings.data.window, _SHORTEST_RECALL), context_length(context.config) or MAX_LENGTH)
+        samples = _CHECK_SAMPLES if self.task_drop is None else _BUDGET_SAMPLES
+        return Recall(self.task_length or usual, self.task_samples or samples)
 
     def _allows(self, plan: Plan) -> bool:
         return self.space == "all" or all(stage.codec.traits.fixed_rate for _, stage in plan.stages())
@@ -126,7 +172,8 @@ class Search(Runner):
         lengths = scored if self.context is None else torch.tensor([self.context])
         margin = 0.0 if self.bits is None else _BITS_MARGIN if self.margin is None else self.margin
         counter = BitCounter(study.pricer.layout, lengths, margin)
-        return Selector(study.pricer, study.quick, counter, partial(study.trial, context))
+        trials = partial(study.trial, context), partial(study.drop, context, self._recall(context))
+        return Selector(study.pricer, study.quick, counter, *trials)
 
     def _designs(self, selector: Selector) -> list[Entry]:
         codecs = fixed_codecs() + (entropy_codecs(selector.pricer.layout) if self.space == "all" else [])
@@ -136,17 +183,21 @@ class Search(Runner):
         return sorted(entries, key=lambda entry: entry.rank(self._aim))
 
     def _outcomes(self, context: Context, shown: dict[str, Entry], table: pd.DataFrame) -> list[Outcome]:
-        budget = f"bits={self.bits:g}" if self.kl is None else f"kl={self.kl:g}"
+        budget = "{}={:g}".format(*self._budget)
         budget += f" space={self.space}" * (self.space != "all") + f" context={self.context}" * bool(self.context)
-        target, outcomes, seen = Target(self.bits, self.kl), dict[str, Outcome](), dict[str, Outcome]()
+        outcomes, seen = dict[str, Outcome](), dict[str, Outcome]()
         for role, entry in shown.items():
             name = entry.plan.policy.name
             if name not in seen:
                 seen[name] = evaluate(context, entry.plan, context.settings.measures, self.context)
+                if self.task_drop is not None or (role == "found" and self.check_tasks):
+                    seen[name] = self._with_recall(context, entry.plan, seen[name])
             own = dict(seen[name].summary)
             own["budget_bits"] = own.pop("context_bits", own["bits_per_value"])
             own |= {"role": role, "predicted_bits": entry.bits, "predicted_kl": entry.estimated_kl}
-            own |= {"held_out_kl": entry.held_out_kl, "budget_met": not target.excess(own["budget_bits"], own["kl"])}
+            excess = self._target.excess(own["budget_bits"], own["task_drop" if self.task_drop else "kl"])
+            own |= {"held_out_kl": entry.held_out_kl, "budget_met": not excess}
+            own |= {"held_out_drop": entry.held_out_drop} if self.task_drop else {}
             if role != "found":
                 own["label"] = f"{name} (best {role} for {budget})"
             outcomes[role] = replace(seen[name], summary=own)
@@ -165,14 +216,28 @@ class Search(Runner):
         # A rival that is the winner itself has its line in the text, but no second row.
         return [first, *(outcomes[role] for role, entry in shown.items() if entry.plan.policy != plan.policy)]
 
+    def _with_recall(self, context: Context, plan: Plan, outcome: Outcome) -> Outcome:
+        try:
+            columns, table = self._recall(context).score(context, plan)
+        except InputError as error:
+            if self._needs_recall:
+                raise
+            columns, table = {"remarks": [f"There is no recall check. {error}"]}, None
+        summary = {**outcome.summary, **columns, "remarks": [*outcome.summary["remarks"], *columns["remarks"]]}
+        return replace(
+            outcome, summary=summary, tables={**outcome.tables, **({} if table is None else {"tasks": table})}
+        )
+
     def _verdict(self, winner: Entry, row: Mapping[str, Any]) -> list[str]:
         if row["budget_met"]:
             return []
-        what, measured = ("bits", row["budget_bits"]) if self.kl is None else ("kl", row["kl"])
-        wanted = f"search.{what}={self.bits or self.kl:g}"
-        if Target(self.bits, self.kl).excess(winner.bits, winner.held_out_kl):
+        what, limit = self._budget
+        wanted, measured = f"search.{what}={limit:g}", row["budget_bits" if what == "bits" else what]
+        if winner.rank(self._target)[0]:
             return [f"{wanted} cannot be met in space={self.space}. The nearest is this policy, at {measured:.4g}."]
-        fix = "Raise search.margin, or calibrate on text more like it."
+        fix = "Raise search.margin" + (
+            " or search.task_samples." if self.task_drop else ", or calibrate on text more like it."
+        )
         return [f"{wanted} is met on the calibration text but missed on the scored text, at {measured:.4g}. {fix}"]
 
 

@@ -14,20 +14,25 @@ from kvlab.policies.schedule import Schedule
 
 @dataclass(frozen=True)
 class Target:
-    """The least KL within `bits`, or else the fewest bits within `kl`."""
+    """The least KL within `bits`, or else the fewest bits within a loss: `kl` or `task_drop`."""
 
     bits: float | None = None
     kl: float | None = None
+    task_drop: float | None = None
 
-    def excess(self, bits: float, kl: float) -> float:
+    @property
+    def loss(self) -> float | None:
+        return self.kl if self.task_drop is None else self.task_drop
+
+    def excess(self, bits: float, loss: float) -> float:
         if self.bits is not None:
             return max(round(bits - self.bits, 6), 0)  # bytes that heads share are split in float32
-        assert self.kl is not None
-        return max(kl - self.kl, 0)
+        assert self.loss is not None
+        return max(loss - self.loss, 0)
 
-    def rank(self, bits: float, kl: float) -> tuple[float, ...]:
+    def rank(self, bits: float, loss: float) -> tuple[float, ...]:
         """Less is better: all that meet the target come first, then the nearest."""
-        return (self.excess(bits, kl), *((round(bits, 6), kl) if self.bits is None else (kl, bits)))
+        return (self.excess(bits, loss), *((round(bits, 6), loss) if self.bits is None else (loss, bits)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -61,7 +61,7 @@ class Designer:
         for key in self._schedules(ages):
             if key not in self._groups:
                 self._groups[key] = [self._options(*key, layer) for layer in self._layout.cached]
-            chosen = allocate(self._groups[key], size=size, kl=-np.inf if target.kl is None else target.kl)
+            chosen = allocate(self._groups[key], size=size, kl=-np.inf if target.loss is None else target.loss)
             bits = self._counter.bits_per_byte * sum(own.size for own in chosen)
             found.append((target.rank(bits, sum(own.kl for own in chosen)), key, chosen))
         if not found:

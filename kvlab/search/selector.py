@@ -20,23 +20,33 @@ _DOUBT = 2
 _ROUNDS = 4
 _CLOSE = 0.9  # of a KL target: nearer than this is within the noise of the checking windows
 _AIM = 0.96
+_LEAP = 4  # the most by which one trial of lookups moves the aim: few lost answers say little of how near it is
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A policy with its tables. `held_out_kl` is measured on the checking windows, if it made a short list."""
+    """A policy with its tables. `held_out_kl` is measured on the checking windows, if it made a short list.
+
+    So is `held_out_drop` on lookups, under a target of task drop. The estimate stands in for either until then.
+    """
 
     plan: Plan
     bits: float
     estimated_kl: float
     held_out_kl: float = math.nan
+    held_out_drop: float = math.nan
 
     @property
     def tried(self) -> bool:
         return not math.isnan(self.held_out_kl)
 
+    def loss(self, target: Target) -> float:
+        if not self.tried:
+            return self.estimated_kl
+        return self.held_out_kl if target.task_drop is None else self.held_out_drop
+
     def rank(self, target: Target) -> tuple[float, ...]:
-        return target.rank(self.bits, self.held_out_kl if self.tried else self.estimated_kl)
+        return target.rank(self.bits, self.loss(target))
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,7 @@ class Selector:
     quick: Pricer  # for the many ready-made policies
     counter: BitCounter
     trial: Callable[[Plan], tuple[float, Ledger]]  # the KL and the bytes on the checking windows
+    recall: Callable[[Plan], float]  # the task drop on prompts that are not the scored ones
 
     def design(self, designer: Designer, ages: int, target: Target) -> list[Entry]:
         """Designs of so many ages. Where a trial shows the estimates to be off, the aim moves by as much."""
@@ -54,7 +65,7 @@ class Selector:
             if policy is None or any(policy == entry.plan.policy for entry in entries):
                 break
             guess = self._estimate(make_plan(policy, self.pricer.layout), self.pricer)
-            entry = self._try(guess)
+            entry = self._try(guess, target)
             entries.append(entry)
             if target.bits is not None:
                 if entry.bits <= target.bits:
@@ -64,6 +75,11 @@ class Selector:
                 if _CLOSE * target.kl <= entry.held_out_kl <= target.kl or not entry.held_out_kl:
                     break
                 aim = Target(kl=_AIM * target.kl * entry.estimated_kl / entry.held_out_kl)
+            elif target.task_drop is not None:
+                if _CLOSE * target.task_drop <= (drop := entry.loss(target)) <= target.task_drop:
+                    break
+                change = _AIM * target.task_drop / max(drop, target.task_drop / _LEAP)
+                aim = Target(kl=entry.estimated_kl * max(change, 1 / _LEAP))
         return entries
 
     def enter(self, policies: Iterable[Policy]) -> list[Entry]:
@@ -87,7 +103,7 @@ class Selector:
                     for layer in plan.layout.cached
                     if any(group.stages for group in plan.groups[layer.index])
                 ]
-                chosen = allocate(layers, size=size - self._unquantized(plan), kl=target.kl or -math.inf)
+                chosen = allocate(layers, size=size - self._unquantized(plan), kl=target.loss or -math.inf)
                 if skipped := sum((own.choice for own in chosen), ()):
                     yield replace(plan.policy, name=f"{plan.policy.name}, {len(skipped)} skipped", skip_layers=skipped)
 
@@ -106,17 +122,18 @@ class Selector:
                 hope = target.rank(waiting[0].bits, optimism * waiting[0].estimated_kl / doubt)
                 if hope >= min(entry.rank(target) for entry in tried):
                     break
-            entry = self._try(waiting.pop(0))
+            entry = self._try(waiting.pop(0), target)
             if entry.tried:
                 tried.append(entry)
-                optimism = entry.held_out_kl / entry.estimated_kl if entry.estimated_kl else optimism
+                optimism = entry.loss(target) / entry.estimated_kl if entry.estimated_kl else optimism
         return sorted(tried, key=lambda entry: entry.rank(target)) + waiting
 
-    def _try(self, entry: Entry) -> Entry:
+    def _try(self, entry: Entry, target: Target) -> Entry:
         kl, ledger = self.trial(entry.plan)
         if ledger.unread:
             return entry  # a codec would look lossless only because the windows are short
-        return replace(entry, bits=self.counter.bits(ledger), held_out_kl=kl)
+        drop = math.nan if target.task_drop is None else self.recall(entry.plan)
+        return replace(entry, bits=self.counter.bits(ledger), held_out_kl=kl, held_out_drop=drop)
 
     def _estimate(self, plan: Plan, pricer: Pricer) -> Entry:
         sizes, kls = zip(*(self._layer_cost(plan, index, pricer) for index in plan.groups), strict=True)

@@ -12,6 +12,7 @@ from kvlab.policies.plan import Plan
 from kvlab.policies.registry import policy_spec
 from kvlab.search.gradients import CalibrationGradients
 from kvlab.search.pricing import Pricer
+from kvlab.search.recall import Recall
 
 
 class Study:
@@ -28,6 +29,7 @@ class Study:
         self._checking = Corpus(tuple(checking), "")
         self._hidden = [model.hidden(window.ids[None], read_exact)[0].cpu() for window in checking]
         self._trials: dict[str, tuple[float, Ledger]] = {}
+        self._drops: dict[tuple[Recall, str], float] = {}
 
     def trial(self, context: Context, plan: Plan) -> tuple[float, Ledger]:
         key = hash_json(policy_spec(plan.policy))
@@ -35,6 +37,12 @@ class Study:
             tokens, ledger = measure_drift(context.model, plan, self._checking, self._hidden.__getitem__)
             self._trials[key] = float(tokens["kl"].mean()), ledger
         return self._trials[key]
+
+    def drop(self, context: Context, recall: Recall, plan: Plan) -> float:
+        key = recall, hash_json(policy_spec(plan.policy))
+        if key not in self._drops:
+            self._drops[key] = recall.held_out_drop(context, plan)
+        return self._drops[key]
 
 
 def split_windows(corpus: Corpus) -> tuple[Sequence[Window], Sequence[Window]]:

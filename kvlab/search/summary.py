@@ -17,6 +17,7 @@ def entry_table(fields: Mapping[str, Sequence[Entry]]) -> pd.DataFrame:
             "predicted_bits": entry.bits,
             "predicted_kl": entry.estimated_kl,
             "held_out_kl": entry.held_out_kl,
+            "held_out_drop": entry.held_out_drop,
         }
         for role, entries in sorted(fields.items())
         for entry in entries
@@ -32,15 +33,22 @@ def comparison(outcomes: Mapping[str, Outcome]) -> str:
         "kl": "measured",
     }
     rows = pd.DataFrame([outcome.summary for outcome in outcomes.values()])
+    if "held_out_drop" in rows:
+        columns |= {"held_out_drop": "task drop: held out", "task_drop": "measured"}
     rows["role"] = [role if role == "found" else f"best {role}" for role in outcomes]
     rows["budget_met"] = rows["budget_met"].map({True: "within", False: "over"})
     header = ["", "policy", *columns.values(), "budget"]
     shown = rows[["role", "policy", *columns, "budget_met"]]
-    return shown.to_string(index=False, header=header, float_format="{:.4g}".format)
+    return shown.to_string(index=False, header=header, na_rep="", float_format="{:.4g}".format)
 
 
 def notes(outcomes: Mapping[str, Outcome]) -> list[str]:
     found, notes = outcomes["found"].summary, []
+    if "task_score" in found:
+        notes.append(
+            f"Recall: it finds {found['task_score']:.1%} of {found['task_answers']} lookups, and the unquantized model "
+            f"{found['task_score_ref']:.1%}."
+        )
     if not found["runs_on"]:
         tables = f" Its tables take {found['table_bytes'] / 1e6:.3g} MB, once." if found["table_bytes"] else ""
         notes.append(f"No engine runs the policy found; kvlab.PagedCache does.{tables}")

@@ -15,6 +15,7 @@ from kvlab.errors import require
 
 Task = Literal["passkey", "key_value"]
 
+MAX_LENGTH = 1 << 22
 _RAISE, _FEWER = "Raise retrieval.lengths", ", or ask for fewer retrieval.depths or retrieval.lookups."
 _FILLER = (
     "The river runs to the sea.\n",

@@ -1,0 +1,68 @@
+"""The lookups by which a search judges recall: some to choose on, and others to score the winner."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from kvlab.cache.accounting import Ledger
+from kvlab.errors import require
+from kvlab.measure.context import Context
+from kvlab.measure.tasks import answer
+from kvlab.policies.plan import Plan, make_plan
+from kvlab.policies.registry import build_policy
+from kvlab.results.answers import summarize_answers
+from kvlab.tasks import needles
+
+_DEPTHS = (0.1, 0.5, 0.9)
+_TOKENS_A_LOOKUP, _MOST_LOOKUPS = 128, 12  # at each depth
+_FEWEST_FOUND = 0.3
+
+Use = Literal["choosing", "scored"]
+
+
+@dataclass(frozen=True)
+class Recall:
+    """`samples` key_value prompts of `length` tokens for each use, scored in one pass."""
+
+    length: int
+    samples: int
+
+    def prompts(self, context: Context, use: Use) -> list[needles.Prompt]:
+        lookups, seed = min(max(self.length // _TOKENS_A_LOOKUP, 1), _MOST_LOOKUPS), context.settings.calibration.seed
+        seeds = (f"search {use} {seed} {sample}" for sample in range(self.samples))  # no runner's seed is like these
+        return context.shared.once(
+            (self, context.settings.model, use, seed),
+            lambda: [needles.key_value(context.tokenizer, self.length, _DEPTHS, lookups, own) for own in seeds],
+        )
+
+    def check_model(self, context: Context) -> None:
+        """Refuse a model that finds too few lookups for a loss of them to show."""
+        exact = make_plan(build_policy({"type": "none"}), context.layout)
+        found = replace(self, samples=min(self.samples, 2))._table(context, exact, "choosing")[0]["score_ref"].mean()
+        require(
+            found >= _FEWEST_FOUND,
+            f"The unquantized model finds only {found:.0%} of lookups at {self.length} tokens, too few to choose a "
+            "policy by. Lower search.task_length, or use search.kl.",
+        )
+
+    def held_out_drop(self, context: Context, plan: Plan) -> float:
+        """The drop in answers found, or in the right answers' mean probability if that is more.
+
+        Choosing the smallest policy by a few hundred answers alone would choose the luckiest.
+        """
+        table = self._table(context, plan, "choosing")[0]
+        chances = np.exp(table["answer_logprob_ref"]) - np.exp(table["answer_logprob"])
+        return float(max((table["score_ref"] - table["score"]).mean(), chances.mean(), 0))
+
+    def score(self, context: Context, plan: Plan) -> tuple[dict[str, Any], pd.DataFrame]:
+        """The summary's task columns, and the tasks table."""
+        table, ledger = self._table(context, plan, "scored")
+        return summarize_answers(table) | {"task_bits": ledger.bits_per_value}, table
+
+    def _table(self, context: Context, plan: Plan, use: Use) -> tuple[pd.DataFrame, Ledger]:
+        ledger = Ledger(plan)
+        table = answer(context, ledger, self.prompts(context, use))[0]
+        require(not ledger.unread, f"Lookups of {self.length} tokens leave a codec unread. Raise search.task_length.")
+        return table, ledger
