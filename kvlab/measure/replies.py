@@ -80,11 +80,12 @@ class Replier:
         cache, fed = LiveCache(model.hf, plan, prefill if case.context else "stored", keep_decoded=True), 0
         if case.context:
             feed(model, cache, [case.context])
-        for first in range(0, len(case.asks), self.batch_size):
+        size = 1 if cache.is_recurrent else self.batch_size  # padding after the context would enter a recurrent state
+        for first in range(0, len(case.asks), size):
             if shared := commonprefix([ask.ids[fed:-1] for ask in case.asks[first:]]):  # noqa: RUF071
                 feed(model, cache, [shared])
                 fed += len(shared)
-            pairs = zip(case.asks[first : first + self.batch_size], drafts[first:], strict=False)
+            pairs = zip(case.asks[first : first + size], drafts[first:], strict=False)
             replies = [Reply(ask.ids[fed:], draft, partial(self._is_whole, ask)) for ask, draft in pairs]
             batch = fork(cache, len(replies))
             along = check_drafts(model, batch, replies)

@@ -85,7 +85,9 @@ def _in_one_pass(
             row: Row = {"question": question.cue, "answer": question.answer}
             for side in ("", "_ref"):
                 right = (own[f"top1{side}"] == own["token_id"]).tolist()
-                written = own[f"top1{side}"].tolist()[: [*right, False].index(False) + 1]  # to its first wrong token
+                written = (
+                    own[f"top1{side}"].astype(int).tolist()[: [*right, False].index(False) + 1]
+                )  # to the first slip
                 row |= {f"output{side}": decode(context.tokenizer, written), f"score{side}": float(all(right))}
                 row[f"answer_logprob{side}"] = -own[f"nll{side}"].sum()
             place = {"depth": question.depth, "distance": question.queries[0] + 1 - question.needle}

@@ -69,6 +69,10 @@ class LiveCache(ReaderCache):
     def bits_per_value(self) -> float:
         return self.batch.bits_per_value
 
+    @property
+    def is_recurrent(self) -> bool:
+        return any(self._recurrent_layers(self))
+
     def reset(self) -> None:
         self.layers = ReaderCache(self.owner.config, self.layout, self.reader).layers
         self.batch, self.broken = BatchCache(self.plan, self.batch.keep_decoded), False

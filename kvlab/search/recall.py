@@ -1,6 +1,7 @@
 """The lookups by which a search judges recall: some to choose on, and others to score the winner."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -18,6 +19,7 @@ from kvlab.tasks import needles
 _DEPTHS = (0.1, 0.5, 0.9)
 _TOKENS_A_LOOKUP, _MOST_LOOKUPS = 128, 12  # at each depth
 _FEWEST_FOUND = 0.3
+_LONGER = "Raise search.task_length."
 
 Use = Literal["choosing", "scored"]
 
@@ -32,10 +34,8 @@ class Recall:
     def prompts(self, context: Context, use: Use) -> list[needles.Prompt]:
         lookups, seed = min(max(self.length // _TOKENS_A_LOOKUP, 1), _MOST_LOOKUPS), context.settings.calibration.seed
         seeds = (f"search {use} {seed} {sample}" for sample in range(self.samples))  # no runner's seed is like these
-        return context.shared.once(
-            (self, context.settings.model, use, seed),
-            lambda: [needles.key_value(context.tokenizer, self.length, _DEPTHS, lookups, own) for own in seeds],
-        )
+        make = partial(needles.key_value, context.tokenizer, self.length, _DEPTHS, lookups, fix=_LONGER)
+        return context.shared.once((self, context.settings.model, use, seed), lambda: list(map(make, seeds)))
 
     def check_model(self, context: Context) -> None:
         """Refuse a model that finds too few lookups for a loss of them to show."""
@@ -64,5 +64,5 @@ class Recall:
     def _table(self, context: Context, plan: Plan, use: Use) -> tuple[pd.DataFrame, Ledger]:
         ledger = Ledger(plan)
         table = answer(context, ledger, self.prompts(context, use))[0]
-        require(not ledger.unread, f"Lookups of {self.length} tokens leave a codec unread. Raise search.task_length.")
+        require(not ledger.unread, f"Lookups of {self.length} tokens leave a codec unread. {_LONGER}")
         return table, ledger

@@ -16,7 +16,8 @@ from kvlab.errors import require
 Task = Literal["passkey", "key_value"]
 
 MAX_LENGTH = 1 << 22
-_RAISE, _FEWER = "Raise retrieval.lengths", ", or ask for fewer retrieval.depths or retrieval.lookups."
+_LONGER = "Raise retrieval.lengths."
+_FEWER = "Raise retrieval.lengths, or ask for fewer retrieval.depths or retrieval.lookups."
 _FILLER = (
     "The river runs to the sea.\n",
     "The hills are quiet.\n",
@@ -68,8 +69,8 @@ class _Script:
         return "".join([*self.lines, *(f"{ask.cue}{ask.answer}\n" for ask in self.asks)])
 
 
-def passkey(tokenizer: Tokenizer, length: int, depth: float, seed: str) -> Prompt:
-    """One five-digit key at `depth` in repeated filler."""
+def passkey(tokenizer: Tokenizer, length: int, depth: float, seed: str, fix: str = _LONGER) -> Prompt:
+    """One five-digit key at `depth` in repeated filler. `fix` ends the message if the length is too short."""
     key = str(random.Random(seed).randrange(10_000, 100_000))
 
     def script(count: int) -> _Script:
@@ -79,14 +80,16 @@ def passkey(tokenizer: Tokenizer, length: int, depth: float, seed: str) -> Promp
         opening = "A pass key is hidden in the text below. You will be asked for it.\n"
         return _Script([opening, *lines], [_Ask(depth, at + 1, "What is the pass key? The pass key is ", key)])
 
-    return _fit("passkey", script, 1, tokenizer, length)
+    return _fit("passkey", script, 1, tokenizer, length, fix)
 
 
-def key_value(tokenizer: Tokenizer, length: int, depths: Sequence[float], lookups: int, seed: str) -> Prompt:
+def key_value(
+    tokenizer: Tokenizer, length: int, depths: Sequence[float], lookups: int, seed: str, fix: str = _FEWER
+) -> Prompt:
     """A list of random keys and four-digit values, then `lookups` of the keys nearest each depth, in a random order."""
     require(
         len(depths) * lookups <= length // 2,
-        f"A key_value prompt of {length} tokens cannot hold {len(depths) * lookups} lookups. {_RAISE}{_FEWER}",
+        f"A key_value prompt of {length} tokens cannot hold {len(depths) * lookups} lookups. {fix}",
     )
     rng = random.Random(seed)
     keys = list(dict.fromkeys("".join(rng.choices(string.ascii_lowercase, k=6)) for _ in range(length)))
@@ -102,10 +105,12 @@ def key_value(tokenizer: Tokenizer, length: int, depths: Sequence[float], lookup
         entries = [f"{key} = {value}\n" for key, value in zip(keys[:count], values, strict=False)]
         return _Script(["All entries:\n", *entries, "\nSome of the same entries again:\n"], asks)
 
-    return _fit("key_value", script, len(depths) * lookups, tokenizer, length)
+    return _fit("key_value", script, len(depths) * lookups, tokenizer, length, fix)
 
 
-def _fit(task: Task, script: Callable[[int], _Script], fewest: int, tokenizer: Tokenizer, length: int) -> Prompt:
+def _fit(
+    task: Task, script: Callable[[int], _Script], fewest: int, tokenizer: Tokenizer, length: int, fix: str
+) -> Prompt:
     """The prompt with the most lines, from `fewest` up, that stays within `length` tokens."""
     bos = [] if (token := added_bos(tokenizer)) is None else [token]
 
@@ -116,13 +121,12 @@ def _fit(task: Task, script: Callable[[int], _Script], fewest: int, tokenizer: T
     counts = range(fewest, max(length // 3, fewest) + 1)
     require(
         size(fewest) <= length,
-        f"A {task} prompt needs at least {size(fewest)} tokens, not {length}. {_RAISE}"
-        + (_FEWER if task == "key_value" else "."),
+        f"A {task} prompt needs at least {size(fewest)} tokens, not {length}. {fix}",
     )
     chosen = script(counts[bisect_right(counts, length, key=size) - 1])
     # The text is tokenized whole, since pieces would not join into the tokens that the model was trained on.
     encoding = tokenizer(chosen.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    require("offset_mapping" in encoding, "runner=retrieval needs a tokenizer with offsets: one with a tokenizer.json.")
+    require("offset_mapping" in encoding, f"{task} needs a tokenizer with offsets: one with a tokenizer.json.")
     ends = [end for _, end in encoding["offset_mapping"]]
 
     def token_at(letter: int) -> int:

@@ -13,6 +13,7 @@ from kvlab.files.yaml import read_yaml
 from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 from kvlab.policies.basic import UniformPolicy
 from kvlab.runners import search as module
+from kvlab.search import recall
 from tests.models.oracle import step
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.usefixtures("no_plots")
 DATA = ("model=tiny", "data.window=136", "data.windows=2", "yardstick=false")
 PRESETS = 'search.presets=["policy=turboquant policy.bits=2","policy=quarot","policy=vllm policy.dtype=fp8_ds_mla"]'
 SEARCH = ("runner=search", *DATA, "calibration.windows=4", PRESETS)
+UNCHECKED = "search.check_tasks=false"
 
 
 def rows(results, label):
@@ -43,6 +45,7 @@ def found(tmp_path_factory):
         "unreachable": "search.bits=2 search.space=llamacpp",
         "optimistic": "search.bits=3 search.margin=0",
     }
+    searches = {name: own + f" {UNCHECKED}" * (name != "all") for name, own in searches.items()}
     folder = tmp_path_factory.mktemp("search")
     (folder / "experiments").mkdir()
     (folder / "experiments/searches.yaml").write_text(json.dumps({"variants": searches}))
@@ -139,7 +142,7 @@ def test_a_budget_missed_on_unseen_text_is_said_so(found):
 
 
 def test_the_scored_text_does_not_sway_the_search(found, tmp_path):
-    kvlab.run(*SEARCH, "data.windows=1", "search.bits=3", "search.space=fixed", f"out={tmp_path}")
+    kvlab.run(*SEARCH, UNCHECKED, "data.windows=1", "search.bits=3", "search.space=fixed", f"out={tmp_path}")
     theirs = policy_file(found, "fixed")
     assert (tmp_path / "policy.yaml").read_text() == theirs.read_text()
     torch.testing.assert_close(
@@ -151,9 +154,45 @@ def test_the_scored_text_does_not_sway_the_search(found, tmp_path):
 def test_shared_sliding_and_latent_caches_are_searched(family, tmp_path, monkeypatch):
     monkeypatch.setattr(module, "fixed_codecs", lambda: [kvlab.Codec.from_spec("q4_0")])
     options = (f"model.family={family}", "search.bits=6", "search.margin=0.2", "data.window=64", f"out={tmp_path}")
-    own = kvlab.run(*SEARCH, *options).summary.set_index("role").loc["found"]
+    own = kvlab.run(*SEARCH, UNCHECKED, *options).summary.set_index("role").loc["found"]
     assert own["budget_met"]
     assert 0 < own["kl"] < 0.05
+
+
+def test_only_a_winner_gets_the_recall_check_and_only_unless_it_is_turned_off(found):
+    own, rivals, text = rows(found, "all")
+    assert (own["task_contexts"], own["task_answers"]) == (6, 72)
+    assert "of 72 lookups" in text
+    assert "too low to tell" in own["remarks"]
+    assert set(found.table("tasks")["job"]) == {own["job"]}
+    assert rivals["task_score"].isna().all()
+
+
+def test_a_model_that_finds_nothing_cannot_choose_by_lookups(tmp_path):
+    with pytest.raises(kvlab.InputError, match="finds only 0% of lookups"):
+        kvlab.run(*SEARCH, "search.task_drop=0.02", f"out={tmp_path}")
+
+
+def test_a_task_drop_is_chosen_on_other_prompts_than_the_scored_and_with_the_mix(tmp_path, monkeypatch):
+    """A random model finds nothing, so here a lookup counts as found if its answer's probability hardly moves."""
+    asked, answer = [], recall.answer
+
+    def rigged(context, ledger, prompts):
+        table, drift = answer(context, ledger, prompts)
+        asked.append((prompts[0].window.ids.tolist(), context.calibration_corpus.mixed))
+        kept = (table["answer_logprob"] - table["answer_logprob_ref"]).abs() < 0.2
+        return table.assign(score=kept.astype(float), score_ref=1.0), drift
+
+    monkeypatch.setattr(recall, "answer", rigged)
+    monkeypatch.setattr(module, "fixed_codecs", lambda: [kvlab.Codec.from_spec("q4_0")])
+    options = ("search.task_drop=0.3", "search.task_length=256", "search.task_samples=2", "search.ages=1")
+    results = kvlab.run(*SEARCH, *options, f"out={tmp_path}")
+    own, tried = results.summary.set_index("role").loc["found"], results.table("search").dropna(subset="held_out_drop")
+    assert own["predicted_bits"] == tried.query("held_out_drop <= 0.27")["predicted_bits"].min()
+    assert own["budget_met"] == (own["task_drop"] <= 0.3)
+    prompts, shown = [ids for ids, _ in asked], len(results.summary)
+    assert not any(scored in prompts[:-shown] for scored in prompts[-shown:])
+    assert {mixed for _, mixed in asked} == {3}
 
 
 def test_the_shipped_presets_are_policies_of_different_names():
@@ -170,6 +209,11 @@ def test_the_shipped_presets_are_policies_of_different_names():
     [
         ((), "give one budget"),
         (("search.bits=3", "search.kl=0.1"), "give one budget"),
+        (("search.bits=3", "search.task_drop=0.1"), "give one budget"),
+        (("search.task_drop=2",), "less than 1"),
+        (("search.task_drop=0.1", UNCHECKED), "leaves nothing"),
+        (("search.task_drop=0.1", "search.task_length=64"), "Raise search.task_length"),
+        (("search.bits=3", "search.task_length=40000"), "past the context"),
         (("search.bits=0",), "above 0"),
         (("search.bits=3", "search.space=trt"), "one of all, fixed"),
         (("search.bits=3", "search.space=fixed", "search.margin=0.1"), "margin has no effect"),

@@ -1,0 +1,145 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+import kvlab
+from kvlab.cache.accounting import Ledger
+from kvlab.config.compose import compose_policy
+from kvlab.data.sources import Data
+from kvlab.measure import replies
+from kvlab.measure.calibration import ready_plan
+from kvlab.measure.context import Context
+from kvlab.measure.settings import Settings
+from kvlab.measure.tasks import answer, measure_tasks
+from kvlab.models.backend import Backend
+from kvlab.models.configs import CACHE_ARGUMENT
+from kvlab.models.loading.source import ModelSource
+from kvlab.tasks import needles
+from kvlab.tasks.cases import Ask, Case
+from kvlab.tasks.loops import loops
+from tests.models.oracle import step, tokens
+
+POLICY = "mode.bits=3 policy.page_size=4 policy.recent=2 policy.sink=1"
+CONTEXT, NEW = tuple(tokens(50)[0].tolist()), 6
+QUESTIONS = [(7, 8, 9), (7, 8, 20, 21, 22, 23), (7, 30), (7, 30, 31, 32)]
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
+def context_of(tmp_path, family="llama", policy=POLICY, prefill="stored"):
+    model, backend = ModelSource(family=family), Backend(dtype="float64")
+    policy = compose_policy(["policy=none"] if policy == "none" else policy.split())
+    return Context(
+        Settings(model=model, data=Data("builtin"), policy=policy, backend=backend, out=tmp_path, prefill=prefill)
+    )
+
+
+def greedy(context, cache, first, question):
+    """One question alone, a token at a time, with nothing shared or drafted."""
+    model, text = context.model.hf, []
+    logits = step(model, torch.tensor([first + question]), cache, [len(first)] * bool(first) + [1] * len(question))
+    for _ in range(NEW):
+        text.append(int(logits[0, -1].argmax()))
+        if text[-1] == context.tokenizer.eos_token_id:
+            break
+        logits = model(torch.tensor([text[-1:]]), **{CACHE_ARGUMENT: cache}).logits
+    return text
+
+
+def ask(ids, draft=(), wanted="never written"):
+    return Ask("q", wanted, ids, tuple(draft), NEW, lambda output, _: {"score": float(wanted in output)}, True)
+
+
+def text_of(context, ids):
+    return context.tokenizer.decode([token for token in ids if token != context.tokenizer.eos_token_id])
+
+
+@pytest.mark.parametrize(
+    ("family", "prefill", "first"),
+    [
+        ("llama", "stored", CONTEXT),
+        ("llama", "exact", CONTEXT),
+        ("llama", "stored", ()),
+        ("gemma3n", "stored", CONTEXT),
+        ("deepseek_v3", "stored", CONTEXT),
+        ("lfm2", "stored", CONTEXT),
+    ],
+    ids=["plain", "exact prefill", "no context", "sliding and shared", "latent", "hybrid"],
+)
+def test_a_batch_with_drafts_writes_what_each_question_would_alone(tmp_path, family, prefill, first):
+    context = context_of(tmp_path, family, prefill=prefill)
+    stock = [greedy(context, kvlab.PagedCache(context.model.hf, "none"), first, ids) for ids in QUESTIONS]
+    own = [greedy(context, kvlab.PagedCache(context.model.hf, POLICY, prefill), first, ids) for ids in QUESTIONS]
+    assert own != stock
+    drafts = [stock[0], [*stock[1][:2], 0, 0], (), [*stock[3], 1, 2]]
+    case = Case("t", 64, first, tuple(map(ask, QUESTIONS, drafts)))
+    table, drift = answer(context, Ledger(ready_plan(context)), [case], batch_size=3)
+    assert table["output_ref"].tolist() == [text_of(context, text) for text in stock]
+    assert table["output"].tolist() == [text_of(context, text) for text in own]
+    assert table["same_text"].tolist() == [a == b for a, b in zip(own, stock, strict=True)]
+    assert drift["token_id"].tolist() == [token for text in stock for token in text]
+
+
+def test_the_drift_and_the_bits_are_those_of_a_live_cache_along_the_unquantized_reply(tmp_path):
+    context, question = context_of(tmp_path), QUESTIONS[1]
+    model = context.model.hf
+    reply = greedy(context, kvlab.PagedCache(model, "none"), CONTEXT, question)
+    ids, cache = torch.tensor([[*CONTEXT, *question, *reply[:-1]]]), kvlab.PagedCache(model, POLICY)
+    log_q, log_p = (x[0, -len(reply) :].log_softmax(-1) for x in (step(model, ids, cache, 1), model(ids).logits))
+    summary = measure_tasks(context, ready_plan(context), [Case("t", 64, CONTEXT, (ask(question),))], "t", "").summary
+    assert summary["kl"] == pytest.approx(float((log_p.exp() * (log_p - log_q)).sum(-1).mean()), rel=1e-4)
+    assert summary["bits_per_value"] == pytest.approx(cache.bits_per_value)
+    assert summary["stored_bits_per_value"] == 4
+    assert not summary["unread"]
+
+
+def test_a_codec_that_no_reply_read_is_said_so(tmp_path):
+    context = context_of(tmp_path, policy="policy.recent=128")
+    summary = measure_tasks(context, ready_plan(context), [Case("t", 64, CONTEXT, (ask((7,)),))], "t", "").summary
+    assert "from age 128" in summary["unread"]
+
+
+def test_a_context_is_fed_once_and_a_right_draft_takes_one_pass(tmp_path, monkeypatch):
+    context, fed = context_of(tmp_path, policy="none"), []
+    texts = [greedy(context, kvlab.PagedCache(context.model.hf, "none"), CONTEXT, ids) for ids in QUESTIONS]
+    case = Case("once", 64, CONTEXT, tuple(map(ask, QUESTIONS, texts)))
+    context.model.body.register_forward_pre_hook(
+        lambda _, args, options: fed.append(tuple(options["input_ids"].shape)), with_kwargs=True
+    )
+    passes = [(1, 50), (1, 1), (4, 5 + NEW - 1)]
+    for expected in (2 * passes, passes):  # the second job finds the unquantized side in the cache
+        fed.clear()
+        list(replies.Replier(context, [case], 8).under(Ledger(ready_plan(context))))
+        assert fed == expected
+
+
+def test_a_reply_ends_once_it_is_right_only_where_its_task_allows(tmp_path):
+    context = context_of(tmp_path, policy="none")
+    text = greedy(context, kvlab.PagedCache(context.model.hf, "none"), CONTEXT, QUESTIONS[0])
+    early = ask(QUESTIONS[0], wanted=text_of(context, text[:1]))
+    cases = [Case("t", 64, CONTEXT, (early, replace(early, ends_when_right=False)))]
+    cases.append(needles.key_value(context.tokenizer, 200, [0.5], 2, "seed"))
+    table, drift = answer(context, Ledger(ready_plan(context)), cases)
+    assert table["output"][:2].tolist() == [text_of(context, text[:1]), text_of(context, text)]
+    assert table[["window", "number", "score"]].to_numpy().tolist() == [[0, 0, 1], [0, 1, 1], [1, 0, 0], [1, 1, 0]]
+    assert drift.groupby("window").size().tolist() == [1 + NEW, 8]
+
+
+@pytest.mark.parametrize(
+    ("text", "looping"),
+    [
+        ([1] * 16, True),
+        ([1] * 15, False),
+        ([9, *range(6)] + [*range(6)] * 2, True),
+        ([*range(20)] * 2, False),
+        ([*range(6)] * 4 + [9], False),
+        ([], False),
+    ],
+)
+def test_a_loop_is_a_passage_three_times_over_at_the_end(text, looping):
+    assert loops(text) == looping
