@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from kvlab.models.replying import Reply, check_drafts, feed, finish, fork
 from kvlab.policies.plan import Plan, make_plan
 from kvlab.policies.registry import build_policy
 from kvlab.tasks.cases import Ask, Case
+from kvlab.tasks.framing import shared_length
 from kvlab.tasks.loops import loops
 from kvlab.traces.trace import Content, Trace, TraceWriter
 
@@ -82,9 +82,9 @@ class Replier:
             feed(model, cache, [case.context])
         size = 1 if cache.is_recurrent else self.batch_size  # padding after the context would enter a recurrent state
         for first in range(0, len(case.asks), size):
-            if shared := commonprefix([ask.ids[fed:-1] for ask in case.asks[first:]]):  # noqa: RUF071
-                feed(model, cache, [shared])
-                fed += len(shared)
+            if (shared := shared_length(*(ask.ids[:-1] for ask in case.asks[first:]))) > fed:
+                feed(model, cache, [case.asks[first].ids[fed:shared]])
+                fed = shared
             pairs = zip(case.asks[first : first + size], drafts[first:], strict=False)
             replies = [Reply(ask.ids[fed:], draft, partial(self._is_whole, ask)) for ask, draft in pairs]
             batch = fork(cache, len(replies))
