@@ -58,7 +58,8 @@ def _frontier(ranking: Ranking, measure: str) -> Figure | None:
         ticks = [] if lossless.all() and not yardstick else list(panel.get_yticks())
         panel.set_yticks([floor, *ticks], ["0", *(f"{tick:g}" for tick in ticks)])
         panel.set_ylim(floor * floor / bottom, top)
-    panel.set(xlabel=BITS[ranking.bits], ylabel="mean KL (nats)" if measure == "kl" else MEASURES[measure])
+    kl = "mean KL along the answers (nats)" if ranking.by_tasks else "mean KL (nats)"
+    panel.set(xlabel=BITS[ranking.bits], ylabel=kl if measure == "kl" else MEASURES[measure])
 
     front = ranking.front(jobs, measure)
     kinds = kinds_of(front, jobs["declared"].to_numpy())
