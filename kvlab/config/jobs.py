@@ -90,8 +90,10 @@ def _gate(limits: Any, runner: str, own: Mapping[str, Any]) -> Gate:
         gate.check_runner(runner)
     if runner == "tasks" and not own.get("path"):
         gate.refuse(CHECKS, "questions or conversations of your own. Add tasks.path=FILE")
-    if runner == "search" and own.get("check_tasks") is False and own.get("task_drop") is None:
+    if runner == "search" and own.get("check_tasks") is False:
         gate.refuse(SCORES, "the recall check. Remove search.check_tasks=false")
+    if runner == "search" and own.get("task_drop") is None:
+        gate.refuse(["held_out_drop"], "a search for that loss. Use search.task_drop=X")
     return gate
 
 

@@ -11,7 +11,7 @@ from kvlab.results.tables import ANSWER_FLAGS
 
 LOWEST_TELLING_SCORE = 0.2  # of the unquantized model. Below it, a policy has next to nothing to lose.
 QUESTION = ["window", "task", "length", "number", "question", "answer"]  # the columns that say what was asked
-_MOST_PLACES = 6
+_MOST_PLACES, _MOST_LENGTHS = 6, 8
 
 
 def summarize_answers(table: pd.DataFrame) -> dict[str, Any]:
@@ -51,11 +51,12 @@ def same_questions(a: pd.DataFrame, b: pd.DataFrame) -> bool:
 
 
 def by_place(table: pd.DataFrame) -> pd.DataFrame:
-    """`table` with each answer's `place`: its length, or "all" in a task whose contexts each have their own."""
-    groups = table.assign(length=table["length"].fillna(-1)).groupby("task", observed=True)
+    """`table` with each answer's `place`: its length, or "all" in a task of odd and scattered lengths, as in a file."""
+    groups = table.groupby("task", observed=True)
     lengths, contexts = (groups[column].transform("nunique") for column in ("length", "window"))
-    pooled = table["length"].isna() | ((lengths > 3) & (2 * lengths > contexts))
-    places = table["length"].fillna(0).astype(int).astype(str).mask(pooled, "all")
+    odd = ((table["length"] % 16 > 0) & (table["length"] % 50 > 0)).groupby(table["task"]).transform("any")
+    scattered = (lengths > 1) & ((lengths > _MOST_LENGTHS) | (2 * lengths > contexts))
+    places = table["length"].astype(str).mask(odd & scattered, "all")
     return table.assign(place=places).sort_values(["task", "length"], kind="stable")
 
 

@@ -23,16 +23,19 @@ _MEASURES = {
     "logits": (*_DRIFT, *_starting("ppl"), "bf16_kl"),
 }
 _EVALUATE = (*_SIZES, *(name for names in _MEASURES.values() for name in names))
-SCORES = (*_starting("task_"), "same_text", "loops", "loops_ref")
-CHECKS = tuple(flag for flag in ANSWER_FLAGS if flag not in SCORES)  # of JSON, tool calls and logs
+SCORES = (*_starting("task_"), "same_text")
+_LOOPS = ("loops", "loops_ref")
+CHECKS = tuple(flag for flag in ANSWER_FLAGS if flag not in SCORES + _LOOPS)  # of JSON, tool calls and logs
 _RETRIEVAL = _starting("exact_match", "answer_logprob")
+_SEARCH_BITS = ("budget_bits", "predicted_bits", "task_bits")
+_SEARCH = (*_SEARCH_BITS, "budget_met", "predicted_kl", "held_out_kl", "held_out_drop")
 # The numeric columns of the summary that each runner can fill, beside `seconds`.
 COLUMNS = {
     "evaluate": _EVALUATE,
-    "tasks": (*_SIZES, *_DRIFT, *SCORES, *CHECKS),
+    "tasks": (*_SIZES, *_DRIFT, *SCORES, *_LOOPS, *CHECKS),
     "retrieval": (*_SIZES, *_DRIFT, *SCORES, *_RETRIEVAL),
     "generate": (*_SIZES, *_DRIFT, "same_text", "first_difference", "agreement", "repetition", "repetition_ref"),
-    "search": (*_EVALUATE, *SCORES, "budget_bits", "budget_met", "predicted_bits", "predicted_kl", "held_out_kl"),
+    "search": (*_EVALUATE, *SCORES, *_SEARCH),
     "weights": (*_DRIFT, *_starting("ppl"), "weight_bits", "weight_bytes"),
     "explain": ("bits_per_value", "table_bytes", "declared"),
     "sensitivity": ("rank_correlation",),
@@ -43,7 +46,7 @@ _FLOORS = (
     *_RETRIEVAL,
     *("same_text", "first_difference", "agreement", "topk_overlap", "rank_correlation", "budget_met"),
 )
-_NOT_QUALITY = (*_SIZES, "budget_bits", "predicted_bits", "seconds")
+_NOT_QUALITY = (*_SIZES, *_SEARCH_BITS, "seconds")
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from kvlab.results.answers import summarize_answers
+from kvlab.results.answers import by_place, summarize_answers
 from kvlab.results.intervals import gap_interval, mean_interval, score_interval
 
 
@@ -80,6 +80,11 @@ def test_a_model_that_cannot_do_the_task_is_remarked_on():
     table = answers([0.0] * 48, [1.0] * 24 + [0.0] * 24, length=[512] * 24 + [4096] * 24)
     (partly,) = summarize_answers(table)["remarks"]
     assert "on lookup at 4096 tokens (0%)." in partly
+
+
+@pytest.mark.parametrize("lengths", [[512, 1024, 2048, 4096], [100, 200], [333] * 4 + [777] * 4, [333]])
+def test_lengths_that_were_asked_for_are_kept_apart(lengths):
+    assert list(by_place(answers([1.0] * len(lengths), each=1, length=lengths))["place"]) == list(map(str, lengths))
 
 
 def test_a_files_contexts_are_not_judged_one_length_at_a_time():

@@ -48,6 +48,8 @@ def test_every_numeric_column_can_be_gated():
     [
         ("runner=retrieval gate.task_dorp=0.1", "Did you mean 'task_drop'"),
         ("gate.task_drop=0.1", "needs runner=tasks or runner=retrieval or runner=search"),
+        ("runner=tasks gate.json_valid=0.9", "Add tasks.path=FILE"),
+        ("runner=search search.bits=3 search.check_tasks=false gate.task_drop=0.1", "needs the recall check"),
         ("gate.label=1", "numeric column"),
         ("gate.bytes_32k=much", "'gate.bytes_32k' must be a number"),
         ("measures=[logits] gate.nmse=0.1", "needs pages among the measures"),

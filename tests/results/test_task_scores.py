@@ -23,7 +23,7 @@ def scored(tmp_path_factory):
     """KL would put "misleading" second."""
     out = tmp_path_factory.mktemp("scored")
     add_answers(out, "wide", 8.0, 0.001, answers_table([]), 0)
-    add_answers(out, "tasks equal", 9.0, 0.004, answers_table([]), 1)
+    add_answers(out, "tasks equal seed=1", 9.0, 0.004, answers_table([]), 1, overrides="tasks.seed=1")
     add_answers(out, "small", 3.0, 0.03, answers_table([5, 50]), 2)
     add_answers(out, "misleading", 4.5, 0.002, answers_table(BADLY), 3)
     rebuild(out)
@@ -44,7 +44,7 @@ def order_of(results):
 
 
 def test_jobs_are_ranked_by_score_then_kl_everywhere(scored):
-    results, names = load(scored), ["wide", "tasks equal", "small", "misleading"]
+    results, names = load(scored), ["wide", "tasks equal seed=1", "small", "misleading"]
     assert order_of(results) == list(zip(names, [True, False, True, False], [False, True, True, False], strict=True))
     assert list(results.pareto()["label"]) == ["small", "wide"]
     assert [line.split(",")[2] for line in results.to_csv().splitlines()[1:]] == names

@@ -1,5 +1,7 @@
 """Plots of task scores: against bits, and against KL."""
 
+import shlex
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -7,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from numpy.typing import NDArray
 
-from kvlab.results.ranking import BITS, Ranking
+from kvlab.results.ranking import BITS, Ranking, Row
 from kvlab.results.report.cells import shorten
 from kvlab.results.report.plots.labels import place
 from kvlab.results.report.plots.style import COLOURS, FONT, GREY, NOISE, log_axis, log_range, plain, sheet, tags
@@ -66,13 +68,21 @@ def kl_on_prose(ranking: Ranking) -> tuple[pd.Series, str]:
     jobs, summary = ranking.jobs, ranking.folders.summary
     fit = (summary["runner"] == "evaluate") & (summary["model"] == jobs["model"].iloc[0]) & summary["kl"].notna()
     evaluated = summary[fit & (summary["resample"] != "window")].drop_duplicates(["protocol", "label"], keep=False)
-    # A label that the user did not choose starts with its runner, unless that is evaluate.
-    bare = pd.Series([label.removeprefix(f"{runner} ") for label, runner in jobs[["label", "runner"]].to_numpy()])
+    bare = pd.Series(map(_policy_label, ranking.rows))
     found = [(pd.Series(np.nan, jobs.index), "")]
     for _, rows in evaluated.groupby("protocol"):
         kl = rows.set_index("label")["kl"]
         found.append((jobs["label"].map(kl).fillna(bare.map(kl)), str(rows["protocol_text"].fillna("").iloc[0])))
     return max(found, key=lambda each: each[0].count())
+
+
+def _policy_label(row: Row) -> str:
+    """A default label without its runner and that runner's options, which leaves the one that evaluate would give."""
+    label = row["label"].removeprefix(f"{row['runner']} ")
+    for override in shlex.split(row["overrides"]):
+        group, _, option = override.lstrip("+").partition(".")
+        label = label.replace(f" {option}", "") if group == row["runner"] else label
+    return label
 
 
 def _points(
