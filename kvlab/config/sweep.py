@@ -111,7 +111,7 @@ def _needless_calibration(jobs: Sequence[Job], shared: Shared) -> list[int]:
     idle = {
         index: not Context(job.settings, shared).fits_tables
         for index, job in enumerate(jobs)
-        if job.runner.name == "evaluate" and job.settings.was_given("calibration")
+        if {"policy", "calibration"} <= {*job.runner.uses} and job.settings.was_given("calibration")
     }
     return [] if all(idle.values()) else [index for index in idle if idle[index]]
 

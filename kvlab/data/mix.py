@@ -15,7 +15,7 @@ from itertools import count, islice
 from kvlab.data.overlap import ScoredText
 from kvlab.data.public import builtin_text
 from kvlab.data.tokenizer import Tokenizer, added_bos, first_tokens
-from kvlab.data.windows import Corpus, text_window
+from kvlab.data.windows import Corpus, Window, text_window
 
 _MODULES = ("calendar", "tarfile", "statistics", "configparser", "difflib", "smtplib", "argparse", "zipfile", "pickle")
 _SPARE = 4  # times the text that is needed, as some of it may be scored
@@ -25,7 +25,7 @@ _ROWS = 12
 def with_mix(own: Corpus, scored: Corpus, tokenizer: Tokenizer, window: int) -> Corpus:
     """`own` after windows of each kind, a quarter as many as it has. Those that repeat `scored` are passed over."""
     seen, bos, each = ScoredText(scored, tokenizer, window), added_bos(tokenizer), -(-len(own.windows) // 4)
-    added = []
+    added: list[Window] = []
     for text in (_prose(), _code(), _records()):
         ids = first_tokens(tokenizer, text, _SPARE * each * window)
         starts = sorted(range(0, len(ids) - window + 1, window), key=lambda start: start // window % _SPARE)

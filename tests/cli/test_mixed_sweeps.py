@@ -21,6 +21,12 @@ def test_an_extra_job_takes_the_schedule_of_a_sweep_but_not_the_options_of_its_p
     assert found["kivi sink=4"].settings.policy.sink == 4
 
 
+@pytest.mark.parametrize("runner", ["tasks", "retrieval", "generate"])
+def test_calibration_reaches_only_the_jobs_that_fit_tables_in_every_runner(runner):
+    found = jobs(f"runner={runner}", "policy=kivi,kvquant", "calibration.windows=2").values()
+    assert [job.settings.was_given("calibration") for job in found] == [False, True]
+
+
 def test_calibration_reaches_the_jobs_that_fit_tables_and_is_refused_if_none_does():
     found = jobs("policy=kivi,kvquant", "calibration.windows=2,3")
     assert list(found) == ["kivi", "kvquant calibration.windows=2", "kvquant calibration.windows=3"]
