@@ -3,9 +3,11 @@ runner: tasks
 tasks:
   names: [niah_single_2, niah_multikey_2, key_value]  # see docs/tasks.md; or FILE.py:Class
   lengths: null        # a list, in tokens; by default 1024, or the model's context if that is shorter
-  samples: null        # contexts for each task and length; by default 8
+  samples: null        # contexts for each task and length; by default 8, or all of a file's
   questions: 8         # the most on one context
   seed: 0
   new_tokens: null     # the most in a reply; by default a little more than the right answer takes
   chat_template: null  # true or false; by default wherever the model has one
   batch_size: 8        # replies that are generated together
+  path: null           # your own questions or conversations as JSONL, in place of names
+  field: null          # the key of a conversation's messages; by default messages

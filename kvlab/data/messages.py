@@ -13,11 +13,11 @@ REASONING = ("reasoning_content", "thinking", "reasoning")  # servers and templa
 _SHAPE = 'Each line must look like {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", ...}]}.'
 
 
-def read_messages(record: dict[str, Any], field: str, where: str) -> list[Message]:
+def read_messages(record: dict[str, Any], field: str, where: str, option: str = "data.field") -> list[Message]:
     """A record's messages, each with a lower-case role, its content as one text, and no other field that is empty."""
     listed = record.get(field)
     if not isinstance(listed, list) or not listed:
-        raise InputError(f"{where} has no list of messages under '{field}'. {_SHAPE} data.field names another key.")
+        raise InputError(f"{where} has no list of messages under '{field}'. {_SHAPE} {option} names another key.")
     return [_message(message, f"{where}, message {number}") for number, message in enumerate(listed, 1)]
 
 

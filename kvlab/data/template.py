@@ -40,6 +40,12 @@ class Template:
             return [self.render([*messages, _REPLY], tools).rpartition(_STAND_IN)[0]]
         return [self.render(messages, tools, add_generation_prompt=True, **mode) for mode in self._modes]
 
+    def prompt(self, messages: Sequence[Message], tools: Any, thinking: bool) -> str:
+        """What the model is given to answer `messages`, with thinking on or off where the template has a switch."""
+        if not self._writes_prompt:
+            return self.prompts(messages, tools)[0]
+        return self.render(messages, tools, add_generation_prompt=True, **dict.fromkeys(_DIRECT, thinking))
+
     def until_answer(self, turn: str, cue: str) -> str:
         """A user's `turn`, and the reply as far as `cue`. Any reasoning is closed, so that the answer comes next."""
         asked = [{**_USER, "content": turn}]

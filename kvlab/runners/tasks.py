@@ -1,11 +1,14 @@
 """runner=tasks: whether the model still answers right, on RULER's synthetic tasks or on the user's own."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from kvlab.data.template import Template
 from kvlab.errors import require
+from kvlab.files.disk import hash_file
 from kvlab.jobs.job import Runner
 from kvlab.measure.answers import USES
 from kvlab.measure.calibration import ready_plan
@@ -18,10 +21,14 @@ from kvlab.runners.generate import MAX_NEW_TOKENS
 from kvlab.runners.retrieval import MAX_ANSWERS, MAX_LENGTH, MAX_PROMPT_TOKENS
 from kvlab.tasks import needles
 from kvlab.tasks.cases import Case
+from kvlab.tasks.files import Conversation, read_task_file
 from kvlab.tasks.framing import Framing
+from kvlab.tasks.own import OwnCases
 from kvlab.tasks.ruler import MultiKey2, Single2
 from kvlab.tasks.synthetic import KeyValue, OnePass, reads_prose, with_prose, write_case
 from kvlab.tasks.task import Task
+
+log = logging.getLogger(__name__)
 
 _LENGTH, _SAMPLES = 1024, 8
 
@@ -33,18 +40,21 @@ class Tasks(Runner):
 
     names: tuple[Task, ...] = (Single2(), MultiKey2(), KeyValue())
     lengths: Distinct[Count] | None = None  # tokens, with a question and its reply
-    samples: Count | None = None  # contexts for each task and length
+    samples: Count | None = None  # contexts for each task and length, or of the file
     questions: Count = 8  # the most on one context
     seed: int = 0
     new_tokens: Count | None = None
     chat_template: bool | None = None  # by default wherever the model has one
     batch_size: Count = 8
+    path: Path | None = None  # in place of `names`
+    field: str | None = None  # the key of a conversation's messages
 
     def __post_init__(self) -> None:
         labels = [task.label for task in self.names]
         require(labels, "names is empty. List one or more tasks.")
         require(len(set(labels)) == len(labels), f"names has one name twice, in {labels}. List each once.")
-        lengths, samples = self.lengths or (_LENGTH,), self.samples or _SAMPLES
+        require(self.path or self.field is None, "field has no effect without tasks.path. Remove it.")
+        lengths, samples = self.lengths or (_LENGTH,), 0 if self.path else self.samples or _SAMPLES
         answers = samples * len(lengths) * sum(self.questions if task.several else 1 for task in self.names)
         for count, limit, what in (
             (max(lengths), MAX_LENGTH, "tokens in one prompt. Lower lengths"),
@@ -57,13 +67,11 @@ class Tasks(Runner):
     def prepare(self, context: Context) -> Mapping[str, Any]:
         from kvlab.measure.tasks import check_cases
 
-        settings, prose = context.settings, any(map(reads_prose, self.names))
-        require(
-            context.tokenizer.chat_template or not self.chat_template,
-            f"tasks.chat_template: {settings.model.label} has none. Remove it, or use the instruction-tuned model.",
-        )
-        context.check_length(max(self._lengths(context)), "tasks.lengths")
-        if not any(task.several for task in self.names):
+        settings, prose = context.settings, not self.path and any(map(reads_prose, self.names))
+        if self.path:
+            for key in ("names", "lengths", "questions", "seed"):
+                settings.refuse(f"tasks.{key}", "with tasks.path, whose lines are the prompts")
+        elif not any(task.several for task in self.names):
             settings.refuse("tasks.questions", "here, as each of tasks.names has one question to a context")
         if all(isinstance(task, OnePass) for task in self.names):
             for key in ("new_tokens", "chat_template", "batch_size"):
@@ -74,10 +82,10 @@ class Tasks(Runner):
         hashes = check_cases(context, self.name, self._cases(context), reads_data=prose)
         if "calibration_text" not in hashes:
             for key in ("window", "windows", "score_from"):
-                settings.refuse(f"data.{key}", "here: tasks.lengths and tasks.samples size the prompts")
+                settings.refuse(f"data.{key}", "here: the prompts come from tasks.*")
         bases = (cls for task in self.names for cls in type(task).__mro__ if issubclass(cls, Task))
         own = {digest for cls in bases if not cls.__module__.startswith("kvlab.") for digest in class_hashes(cls)}
-        return {**hashes, "task_code": sorted(own)}
+        return {**hashes, "task_code": sorted(own), "task_file": self.path and hash_file(self.path)}
 
     def run(self, context: Context) -> Sequence[Outcome]:
         from kvlab.measure.tasks import measure_tasks
@@ -88,21 +96,47 @@ class Tasks(Runner):
         what = f"{names} at up to {longest} tokens, {answers} answers on {len(cases)} contexts"
         return [measure_tasks(context, ready_plan(context), cases, self.name, what, self.batch_size)]
 
-    def _lengths(self, context: Context) -> list[int]:
-        return sorted(self.lengths or [min(_LENGTH, context_length(context.config) or _LENGTH)])
-
     def _cases(self, context: Context) -> list[Case | needles.Prompt]:
         key = "tasks", context.settings.model, context.settings.data, repr(self), tuple(map(type, self.names))
-        return context.shared.once(key, lambda: list(self._write(context)))
+        return context.shared.once(
+            key, lambda: list(self._read(context, self.path) if self.path else self._write(context))
+        )
+
+    def _framing(self, context: Context) -> Framing:
+        tokenizer = context.tokenizer
+        require(
+            tokenizer.chat_template or not self.chat_template,
+            f"tasks.chat_template: {context.settings.model.label} has none. Remove it, or use an instruct model.",
+        )
+        templated = tokenizer.chat_template and self.chat_template is not False
+        return Framing(tokenizer, Template(tokenizer) if templated else None, self.new_tokens)
 
     def _write(self, context: Context) -> Iterator[Case | needles.Prompt]:
-        tokenizer = context.tokenizer
-        templated = tokenizer.chat_template and self.chat_template is not False
-        framing = Framing(tokenizer, Template(tokenizer) if templated else None, self.new_tokens)
+        lengths = sorted(self.lengths or [min(_LENGTH, context_length(context.config) or _LENGTH)])
+        context.check_length(lengths[-1], "tasks.lengths")
+        framing = self._framing(context)
         for task in self.names:
-            for length in self._lengths(context):
+            for length in lengths:
                 ready = with_prose(task, context.settings.data.text(), length) if reads_prose(task) else task
                 for sample in range(self.samples or _SAMPLES):
                     # A prompt's seed is its own place in the grid, so that it stays the same when the grid grows.
                     seed = f"{self.seed} {task.label} {length} {sample}"
                     yield write_case(ready, framing, length, self.questions, seed)
+
+    def _read(self, context: Context, path: Path) -> Iterator[Case]:
+        entries = read_task_file(path, self.field or "messages")
+        require(
+            self.field is None or any(isinstance(entry, Conversation) for entry in entries),
+            f"tasks.field has no effect, as no line of {path} has a conversation under '{self.field}'. Remove it.",
+        )
+        if len(entries) < (self.samples or 0):
+            log.warning("%s has only %d of the %d contexts asked for.", path, len(entries), self.samples)
+        own, answers, tokens = OwnCases(self._framing(context), context_length(context.config)), 0, 0
+        for case in map(own.case, entries[: self.samples]):
+            answers, tokens = answers + len(case.asks), tokens + len(case.context) + sum(len(a.ids) for a in case.asks)
+            require(
+                answers <= MAX_ANSWERS and tokens <= MAX_PROMPT_TOKENS,
+                f"{path} passes the limit for a job, {MAX_ANSWERS:,} answers or {MAX_PROMPT_TOKENS:,} tokens. "
+                "Take its first contexts with tasks.samples=N.",
+            )
+            yield case

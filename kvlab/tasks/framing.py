@@ -40,9 +40,10 @@ class Framing:
             alone = self._plain(context)
         else:
             alone = self.template.encoder.ids(self.template.within_turn(self.template.encoder.escape(context)))
-        prompts = [self.prompt(context, question) for question in questions]
-        size = min(shared_length(alone, *prompts), min(map(len, prompts)) - 1)
-        return tuple(alone[:size]), [tuple(prompt[size:]) for prompt in prompts]
+        prompts = (self.prompt(context, question) for question in questions)  # one at a time, as they may be long
+        rests = [(at := shared_length(alone, prompt[:-1]), prompt[at:]) for prompt in prompts]
+        size = min(at for at, _ in rests)
+        return tuple(alone[:size]), [(*alone[size:at], *rest) for at, rest in rests]
 
     def draft(self, question: Question, answer: str) -> tuple[int, ...]:
         """The tokens of `answer` as it would follow the question."""

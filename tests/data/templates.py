@@ -109,3 +109,33 @@ def bytewise(template):
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(SPECIAL)
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="<eos>", chat_template=template)
+
+
+def _calling(call):
+    turn = "<bot>¶{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    return _template(
+        turn + "{% for c in m.tool_calls %}{% set f = c.function %}" + call + "{% endfor %}<end>", "<bot>¶"
+    )
+
+
+_EACH = "{% for k, v in f.arguments.items() %}"
+_VALUE = "{{ v if v is string else v | tojson }}"
+# Ways to write a call from which any arguments can be read back.
+CALLING = {
+    "json_in_tags": _calling('<use>¶{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}¶</use>'),
+    "bare_json": _template(
+        '<bot>¶{% for c in m.tool_calls %}{"name": "{{ c.function.name }}", "parameters": '
+        "{{ c.function.arguments | tojson }}}{% else %}{{ m.content }}{% endfor %}<eos>",
+        "<bot>¶",
+    ),
+    "name_and_id": _calling("[CALL]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}"),
+    "xml": _calling(
+        "<use>¶<fn={{ f.name }}>¶" + _EACH + "<arg={{ k }}>¶" + _VALUE + "¶</arg>¶{% endfor %}</fn>¶</use>"
+    ),
+    "xml_pairs": _calling("<use>{{ f.name }}" + _EACH + "<k>{{ k }}</k><v>" + _VALUE + "</v>{% endfor %}</use>"),
+    "own_quotes": "{% macro show(v) %}{% if v is string %}<q>{{ v }}<q>{% elif v is mapping %}{{ '{' }}"
+    "{% for k, x in v.items() %}{{ k }}:{{ show(x) }}{{ ',' * (not loop.last) }}{% endfor %}{{ '}' }}"
+    "{% elif v is sequence %}[{% for x in v %}{{ show(x) }}{{ ',' * (not loop.last) }}{% endfor %}]"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+    + _calling("<use>call:{{ f.name }}{{ show(f.arguments) }}</use>"),
+}

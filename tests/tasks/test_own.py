@@ -1,0 +1,240 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from kvlab import InputError
+from kvlab.data.template import Template
+from kvlab.data.tokenizer import decode
+from kvlab.tasks.files import read_task_file
+from kvlab.tasks.framing import Framing
+from kvlab.tasks.own import OwnCases
+from tests.data.samples import write_jsonl
+from tests.data.templates import CALLING, TEMPLATES, bytewise
+
+EXAMPLE = Path(__file__).parents[2] / "examples/questions.jsonl"
+ALL = TEMPLATES | CALLING | {"no_calls": "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"}
+USER, RESULT = {"role": "user", "content": "Go."}, {"role": "tool", "content": "4"}
+LINE = {"context": "c", "question": "q", "answer": "a"}
+
+
+def said(content="", *calls, **more):
+    functions = [{"id": f"call{at}", "function": {"name": n, "arguments": a}} for at, (n, a) in enumerate(calls)]
+    return {"role": "assistant", "content": content, "tool_calls": functions, **more}
+
+
+@pytest.fixture
+def cases(tmp_path):
+    def cases(records, template=None, limit=None):
+        tokenizer = bytewise(ALL.get(template))
+        own = OwnCases(Framing(tokenizer, template and Template(tokenizer)), limit)
+        return [own.case(entry) for entry in read_task_file(write_jsonl(tmp_path / "own.jsonl", records))]
+
+    return cases
+
+
+@pytest.fixture
+def turn(cases):
+    return lambda template, reply: cases([{"messages": [USER, reply]}], template)[0].asks[0]
+
+
+def text(ids):
+    return decode(bytewise(None), list(ids))
+
+
+def test_lines_with_one_context_are_one_case_and_those_with_none_stand_alone(cases):
+    bare = {"question": "alone", "answer": 1}
+    found = cases([LINE, bare, LINE | {"question": " r"}, bare | {"context": ""}, bare | {"context": None}])
+    prompts = [(text(case.context), [text(ask.ids) for ask in case.asks], case.length) for case in found]
+    assert prompts == [("c", ["q", " r"], 3), *[("", ["alone"], 5)] * 3]
+
+
+@pytest.mark.parametrize(
+    ("answer", "output", "columns"),
+    [
+        (["Oslo", "Bergen "], "It is BERGEN.", {"score": 1}),
+        (["Oslo", "Bergen"], "Bern", {"score": 0}),
+        ("cafe\u0301", "a café", {"score": 1}),
+        (42.0, "42 of them", {"score": 1}),
+        (0, "0", {"score": 1}),
+        (False, "False", {"score": 1}),
+        (2.5, "2.6", {"score": 0}),
+        ("Oslo", "<think>Oslo?</think>Bergen", {"score": 0}),
+        ("Oslo", "<think>Oslo, or", {"score": 0}),
+        ({"a": 1, "b": [True]}, '```json\n{"b":[true],"a":1.0}\n```', {"score": 1, "json_valid": 1}),
+        ({"a": 1}, '{"a": true}', {"score": 0, "json_valid": 1}),
+        ('{"a": 1}', '{"a": 1', {"score": 0, "json_valid": 0}),
+    ],
+    ids=range(12),
+)
+def test_an_answer_is_scored(cases, answer, output, columns):
+    assert cases([LINE | {"answer": answer}])[0].asks[0].judge(output, None) == columns
+
+
+def test_a_conversation_is_replayed_at_each_turn(cases):
+    messages = [said("Hello."), USER, said("", ("f", {"x": 1})), RESULT, said("It is 4."), USER, said(), USER]
+    [case] = cases([{"messages": messages}], "hermes")
+    first = "<s><bot>\nHello.<end><user>Go.</r><end><bot>"
+    assert text(case.context) == first
+    assert [text(ask.ids) for ask in case.asks] == ["\n", '\n<fn f>{"x": 1}</fn><end><tool>4</r><end><bot>\n']
+    assert [text(ask.draft) for ask in case.asks] == ['<fn f>{"x": 1}</fn><end>', "It is 4.<end>"]
+    assert [(ask.question, ask.answer) for ask in case.asks][1] == ("4", "It is 4.")
+    call, judge = '<fn f>{"x": 1}</fn>', case.asks[1].judge
+    assert judge("it was 4", None) == {"score": 2 / 3, "loops_log": 0, "tool_match": 1, "arguments_match": 1}
+    unasked = judge("It is 4." + call, call.replace("1", "2"))
+    assert [unasked[name] for name in ("score", "tool_match", "tool_agreement", "arguments_agreement")] == [0, 0, 1, 0]
+
+
+@pytest.mark.parametrize("template", [*CALLING, "llama", "harmony", "deepseek", "mistral"])
+def test_calls_are_compared_as_values(turn, template):
+    first = {"n": 3, "zip": "7", "on": False, "code": ' if a < b:\n  "é"\n', "deep": ["a, b", {"x": 1.5, "y": None}]}
+    judge = turn(template, said("", ("a.b-c", first), ("ping", {}))).judge
+
+    def columns(*calls, cut=None):
+        output = text(turn(template, said("", *calls)).draft[:-1])
+        row = judge(output[: cut and output.rindex(cut)], None)
+        assert row["score"] == row["arguments_match"]
+        return row["json_valid"], row["tool_match"], row["arguments_match"]
+
+    assert columns(("ping", {}), ("a.b-c", dict(reversed(first.items())) | {"n": 3.0})) == (1, 1, 1)
+    for change in ({"on": 0}, {"zip": "7.0"}, {"code": first["code"].strip()}, {"deep": []}, {"more": 1}):
+        assert columns(("a.b-c", first | change), ("ping", {})) == (1, 1, 0)
+    assert columns(("a.b-d", first), ("ping", {})) == columns(("a.b-c", first)) == (1, 0, 0)
+    assert columns(("ping", {}), ("a.b-c", first), cut="1.5") == (0, 0, 0)
+    assert judge("I cannot.", None) == dict.fromkeys(
+        ["loops_log", "score", "json_valid", "tool_match", "arguments_match"], 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("template", "output"),
+    [
+        ("json_in_tags", 'Sure {1}. <use>{ "arguments":{"x":[1,2]},\n"name":"f"}</use> Done {2}.'),
+        ("bare_json", '<|python_tag|>{"type": "function", "name": "f", "parameters": "{\\"x\\": [1, 2]}"}'),
+        ("name_and_id", '[CALL]f[CALL_ID]a1B2[ARGS] {"x":[1,2]}'),
+        ("xml", "<use><fn=f><arg=x>[1,2]</arg></fn></use>"),
+        ("xml_pairs", "<think><use>g</use></think><use>f\n<k>x</k>\n<v>[1, 2]</v>\n</use>"),
+    ],
+    ids=range(5),
+)
+def test_a_models_own_spacing_and_reasoning_do_not_matter(turn, template, output):
+    assert turn(template, said("", ("f", '{"x": [1, 2]}'))).judge(output, None)["score"] == 1
+
+
+@pytest.mark.parametrize(
+    ("template", "ending", "thought", "answered"),
+    [
+        ("qwen", "<think>\n", "{}", "{}\n</think>\n[1]"),
+        ("glm", "<think>", "{}", "{}</think>[1]"),
+        ("harmony", "<bot>", "analysis:{}", "analysis:{}<end><bot>final:[1]"),
+    ],
+)
+def test_reasoning_is_not_the_answer(turn, template, ending, thought, answered):
+    ask = turn(template, said("[1]", reasoning="Hm."))
+    assert ending.endswith(text(ask.ids))
+    assert ask.judge(answered.format("[2]"), None) == {"loops_log": 0, "score": 1, "json_valid": 1}
+    assert ask.judge(thought.format("[1]"), None) == {"loops_log": 0, "score": 0, "json_valid": 0}
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_a_plain_turn_is_read_in_each_template(turn, template):
+    ask = turn(template, said("One <end> two."))
+    assert (ask.answer, ask.judge(text(ask.draft), None)["score"]) == ("One <end> two.", 1)
+
+
+def test_json_must_be_the_whole_reply_and_a_looping_log_is_flagged(turn):
+    judge = turn("hermes", said('{"a": 1}')).judge
+    outputs = '{ "a":1 }', '{"a": 2}', '{"a": 1} Done', '```\n{"a": 1}\n```', '{"a": NaN}'
+    assert [judge(each, None)["score"] + judge(each, None)["json_valid"] for each in outputs] == [2, 1, 0, 0, 0]
+    assert turn("hermes", said("and so on " * 5)).judge("", None)["loops_log"] == 1
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("no_calls", "line 1, message 2: the model's chat template drops the tool calls"),
+        ("phi", "line 1, message 2: kvlab cannot find a tool's name"),
+        ("qwen", "line 1, message 2: the logged tool_calls cannot be read back.*x=1y=2"),
+        (None, "line 1 is a conversation, which needs a chat template"),
+    ],
+)
+def test_a_call_that_cannot_be_read_back_is_refused(turn, template, message):
+    with pytest.raises(InputError, match=message):
+        turn(template, said("", ("f", {"x": 1, "y": 2})))
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"question": "q"}, "'answer' is missing"),
+        ({"answer": "a"}, "'question' is missing"),
+        ({"Context": "c", "question": "q", "answer": "a"}, "no field 'context', but has 'Context'"),
+        ({"question": "q", "answers": ["a"]}, "no field 'answer', but has 'answers'"),
+        (LINE | {"answer": ["a", " "]}, "'answer' has an empty text"),
+        (LINE | {"answer": []}, "'answer' is an empty list"),
+        (LINE | {"answer": float("nan")}, "'answer' holds NaN"),
+        (LINE | {"context": ["c"]}, "'context' holds list"),
+        (LINE | {"question": "\ud800"}, "'question'.*half of a character"),
+        (LINE | {"question": "q" * 90}, "prompt of 91 tokens .* context of 100"),
+        ({"messages": "Go."}, "under 'messages'.*tasks.field"),
+        ({"messages": [USER]}, "no 'assistant' answers"),
+        ({"messages": [USER, {"role": "asistant", "content": "a"}]}, "Did you mean 'assistant'"),
+        ({"messages": [USER, said("", ("f", "{x"))]}, "message 2: the 'arguments' of f"),
+        ({"messages": [USER, said("a")], "tools": "f"}, "'tools' must be a list"),
+    ],
+    ids=range(15),
+)
+def test_a_bad_line_is_named_with_its_field(cases, record, message):
+    with pytest.raises(InputError, match=f"line 2.*{message}"):
+        cases([LINE, record], limit=100)
+
+
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path):
+    path, found = tmp_path / "own.jsonl", []
+    for encoding, newline in (("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")):
+        path.write_text(EXAMPLE.read_text("utf-8") + "\n", encoding, newline=newline)
+        found.append(read_task_file(path))
+    assert found[0] == found[1] == found[2]
+    assert [line.answers for line in found[0][0].lines] == [("85",), ("bicycle", "bike")]
+
+
+def places(value):
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from places(value[key])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_damaged_line_is_refused_or_scores_its_own_answer_right(cases, seed):
+    rng, refused = random.Random(seed), 0
+    junk = [None, "", " ", 0, 1.5, True, [], {}, [[]], [None], {"a": {}}, "\udc00", float("inf"), "<end>", "<use>", "{"]
+    chat = {"tools": [{"name": "f"}], "messages": [USER, said("", ("f", {"x": ["y"]})), RESULT, said("[1]")]}
+    for _ in range(40):
+        record = json.loads(json.dumps(rng.choice([chat, chat, LINE | {"answer": ["a", 2]}])))
+        holder, key = rng.choice(list(places(record)))
+        holder[key] = rng.choice(junk)
+        if rng.random() < 0.2:
+            del holder[key]
+        try:
+            [case] = cases([record], rng.choice(["json_in_tags", "xml"]))
+        except InputError as error:
+            assert "own.jsonl, line 1" in str(error)
+            refused += 1
+            continue
+        for ask in case.asks:
+            assert (ask.judge(text(ask.draft), None)["score"], ask.judge("", None)["score"]) == (1, 0), record
+    assert 0 < refused < 40
+
+
+@pytest.mark.parametrize("template", CALLING)
+def test_no_damaged_output_breaks_the_judge(turn, template):
+    ask, rng = turn(template, said("", ("f", {"x": "abc", "y": [1, {"z": 2}]}))), random.Random(template)
+    right = text(ask.draft)
+    for _ in range(150):
+        start, end = sorted(rng.choices(range(len(right)), k=2))
+        output = right[:start] + rng.choice(["", "[" * 2000, "\0", "{1}", "1e999", right]) + right[end:]
+        row = ask.judge(output, output)
+        assert row["arguments_agreement"] == 1
+        assert row["json_valid"] >= row["tool_match"] >= row["arguments_match"]
+        assert not row["score"] or "abc" in output
