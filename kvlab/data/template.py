@@ -49,14 +49,12 @@ class Template:
     def until_answer(self, turn: str, cue: str) -> str:
         """A user's `turn`, and the reply as far as `cue`. Any reasoning is closed, so that the answer comes next."""
         asked = [{**_USER, "content": turn}]
-        text = self._sample([*asked, {**_REPLY, "content": cue + _STAND_IN}], **_DIRECT).rpartition(_STAND_IN)[0]
-        require(text, "The model's chat template drops the assistant's replies. Set tasks.chat_template=false.")
-        if cue or not self._writes_prompt:
-            return text
-        # The usual prompt may close the reasoning where a logged reply shows none, or stop before a space.
-        prompt = self._sample(asked, add_generation_prompt=True, **_DIRECT)
-        opens = prompt.count("<think>") > prompt.count("</think>")
-        return text if opens or (text.startswith(prompt) and text[len(prompt) :].strip()) else prompt
+        logged = self._sample([*asked, _REPLY], **_DIRECT).rpartition(_STAND_IN)[0]
+        require(logged, "The model's chat template drops the assistant's replies. Set tasks.chat_template=false.")
+        prompt = self._sample(asked, add_generation_prompt=True, **_DIRECT) if self._writes_prompt else logged
+        # A logged reply may go on from the prompt with a channel's name, or lack the reasoning that the prompt opens.
+        goes_on = logged.startswith(prompt) and (cue or logged[len(prompt) :].strip())
+        return (logged if goes_on or prompt.rstrip().endswith("<think>") else prompt) + cue
 
     def within_turn(self, start: str) -> str:
         """The prompt as far as `start`, with which the user's turn begins."""

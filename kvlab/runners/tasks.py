@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,11 @@ from kvlab.measure.answers import USES
 from kvlab.measure.calibration import ready_plan
 from kvlab.measure.context import Context
 from kvlab.measure.outcome import Outcome
+from kvlab.measure.tasks import Cases, check_cases, measure_tasks
 from kvlab.models.configs import context_length
 from kvlab.options import Count, Distinct
-from kvlab.plugins import class_hashes
 from kvlab.runners.generate import MAX_NEW_TOKENS
-from kvlab.runners.retrieval import MAX_ANSWERS, MAX_LENGTH, MAX_PROMPT_TOKENS
+from kvlab.runners.retrieval import MAX_ANSWERS, MAX_PROMPT_TOKENS
 from kvlab.tasks import needles
 from kvlab.tasks.cases import Case
 from kvlab.tasks.files import Conversation, read_task_file
@@ -57,7 +57,7 @@ class Tasks(Runner):
         lengths, samples = self.lengths or (_LENGTH,), 0 if self.path else self.samples or _SAMPLES
         answers = samples * len(lengths) * sum(self.questions if task.several else 1 for task in self.names)
         for count, limit, what in (
-            (max(lengths), MAX_LENGTH, "tokens in one prompt. Lower lengths"),
+            (max(lengths), needles.MAX_LENGTH, "tokens in one prompt. Lower lengths"),
             (self.new_tokens or 0, MAX_NEW_TOKENS, "tokens in one reply. Lower new_tokens"),
             (answers, MAX_ANSWERS, "answers. Ask for fewer samples, questions or lengths"),
             (samples * sum(lengths) * len(labels), MAX_PROMPT_TOKENS, "tokens. Ask for fewer samples or lengths"),
@@ -65,8 +65,6 @@ class Tasks(Runner):
             require(count <= limit, f"the limit for a job is {limit:,}, and this one asks for {count:,} {what}.")
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
-        from kvlab.measure.tasks import check_cases
-
         settings, prose = context.settings, not self.path and any(map(reads_prose, self.names))
         if self.path:
             for key in ("names", "lengths", "questions", "seed"):
@@ -79,34 +77,32 @@ class Tasks(Runner):
         if prose:
             require(settings.data.name != "chat", "data=chat has no prose to hide a needle in. Use tasks.path=FILE.")
             settings.data.check()
-        hashes = check_cases(context, self.name, self._cases(context), reads_data=prose)
+        hashes = check_cases(context, self.name, self._cases(context)[0], reads_data=prose)
         if "calibration_text" not in hashes:
             for key in ("window", "windows", "score_from"):
                 settings.refuse(f"data.{key}", "here: the prompts come from tasks.*")
-        bases = (cls for task in self.names for cls in type(task).__mro__ if issubclass(cls, Task))
-        own = {digest for cls in bases if not cls.__module__.startswith("kvlab.") for digest in class_hashes(cls)}
-        return {**hashes, "task_code": sorted(own), "task_file": self.path and hash_file(self.path)}
+        return {**hashes, "task_file": self.path and hash_file(self.path)}
 
     def run(self, context: Context) -> Sequence[Outcome]:
-        from kvlab.measure.tasks import measure_tasks
-
-        cases = self._cases(context)
+        cases, remarks = self._cases(context)
         answers = sum(len(case.asks if isinstance(case, Case) else case.questions) for case in cases)
         names, longest = ", ".join(dict.fromkeys(case.task for case in cases)), max(case.length for case in cases)
         what = f"{names} at up to {longest} tokens, {answers} answers on {len(cases)} contexts"
-        return [measure_tasks(context, ready_plan(context), cases, self.name, what, self.batch_size)]
+        outcome = measure_tasks(context, ready_plan(context), cases, self.name, what, self.batch_size)
+        return [replace(outcome, summary={**outcome.summary, "remarks": [*outcome.summary["remarks"], *remarks]})]
 
-    def _cases(self, context: Context) -> list[Case | needles.Prompt]:
+    def _cases(self, context: Context) -> tuple[Cases, list[str]]:
+        """The prompts, and remarks on them."""
         key = "tasks", context.settings.model, context.settings.data, repr(self), tuple(map(type, self.names))
         return context.shared.once(
-            key, lambda: list(self._read(context, self.path) if self.path else self._write(context))
+            key, lambda: self._read(context, self.path) if self.path else (list(self._write(context)), [])
         )
 
     def _framing(self, context: Context) -> Framing:
         tokenizer = context.tokenizer
         require(
             tokenizer.chat_template or not self.chat_template,
-            f"tasks.chat_template: {context.settings.model.label} has none. Remove it, or use an instruct model.",
+            f"tasks.chat_template: {context.settings.model.label} has none. Remove it, or use another model.",
         )
         templated = tokenizer.chat_template and self.chat_template is not False
         return Framing(tokenizer, Template(tokenizer) if templated else None, self.new_tokens)
@@ -123,15 +119,13 @@ class Tasks(Runner):
                     seed = f"{self.seed} {task.label} {length} {sample}"
                     yield write_case(ready, framing, length, self.questions, seed)
 
-    def _read(self, context: Context, path: Path) -> Iterator[Case]:
+    def _read(self, context: Context, path: Path) -> tuple[Cases, list[str]]:
         entries = read_task_file(path, self.field or "messages")
         require(
             self.field is None or any(isinstance(entry, Conversation) for entry in entries),
             f"tasks.field has no effect, as no line of {path} has a conversation under '{self.field}'. Remove it.",
         )
-        if len(entries) < (self.samples or 0):
-            log.warning("%s has only %d of the %d contexts asked for.", path, len(entries), self.samples)
-        own, answers, tokens = OwnCases(self._framing(context), context_length(context.config)), 0, 0
+        own, cases, answers, tokens = OwnCases(self._framing(context), context_length(context.config)), [], 0, 0
         for case in map(own.case, entries[: self.samples]):
             answers, tokens = answers + len(case.asks), tokens + len(case.context) + sum(len(a.ids) for a in case.asks)
             require(
@@ -139,4 +133,10 @@ class Tasks(Runner):
                 f"{path} passes the limit for a job, {MAX_ANSWERS:,} answers or {MAX_PROMPT_TOKENS:,} tokens. "
                 "Take its first contexts with tasks.samples=N.",
             )
-            yield case
+            cases.append(case)
+        remarks = own.remarks()
+        if len(cases) < (self.samples or 0):
+            remarks.append(f"{path} has only {len(cases)} of the {self.samples} contexts asked for.")
+        for remark in remarks:
+            log.warning("%s", remark)
+        return cases, remarks

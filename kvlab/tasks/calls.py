@@ -71,7 +71,8 @@ class _NameInside:
     arguments: str
 
     def __call__(self, reply: str, texts: Texts) -> list[Call]:
-        calls, at = [], reply.find(self.marker)
+        calls: list[Call] = []
+        at = reply.find(self.marker)
         if not self.marker and not re.match(rf'{_BETWEEN_OBJECTS.pattern}(?s:.*)"{self.arguments}"\s*:', reply):
             return []
         while at >= 0:

@@ -13,6 +13,7 @@ from kvlab.tasks.calls import json_at
 from kvlab.tasks.outputs import Said
 
 _FENCE = re.compile(r"\A```(?:json)?\s*|\s*```\Z", re.IGNORECASE)
+_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2013", "''\"\"-")
 # Scripts without spaces between words are compared by character.
 _WORDS = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]|[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]+")
 
@@ -34,7 +35,7 @@ def json_value(text: str, *, fenced: bool, whole: bool = True) -> str | None:
 
 
 def _folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold()
+    return unicodedata.normalize("NFKC", text).casefold().translate(_STRAIGHT)
 
 
 def word_overlap(text: str, expected: str) -> float:

@@ -1,7 +1,6 @@
 """The user's own questions and conversations as tokens, each with its judge."""
 
 import json
-import logging
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -21,8 +20,6 @@ from kvlab.tasks.loops import loops
 from kvlab.tasks.outputs import OutputReader, Said, last_reply
 from kvlab.tasks.task import Question
 
-log = logging.getLogger(__name__)
-
 _SPARE = 32  # tokens that a reply may take beyond twice the expected one
 _TAIL = 32  # characters of a prompt that decide how its reply is tokenized
 _OTHER_MODEL = "Use a model whose template can write them, or remove the line."
@@ -33,10 +30,13 @@ class OwnCases:
 
     def __init__(self, framing: Framing, limit: int | None) -> None:
         self._framing, self._limit, self._reader = framing, limit, OutputReader(framing.template)
-        self._warned: set[str] = set()
+        self._dropped: dict[str, str] = {}  # what the template drops, and where it first does
 
     def case(self, entry: Document | Conversation) -> Case:
         return self._questions(entry) if isinstance(entry, Document) else self._replay(entry)
+
+    def remarks(self) -> list[str]:
+        return [f"The model's chat template drops {what}, first in {where}." for what, where in self._dropped.items()]
 
     def _new_tokens(self, prompt: int, expected: int, where: str) -> int:
         reply = self._framing.new_tokens or 2 * expected + _SPARE
@@ -82,7 +82,7 @@ class OwnCases:
         thinks = bool(reasoning) or "</think>" in message["content"]
         with explained(f"{where}: "):
             transcript = Transcript(template, upto, tools)
-            self._check_dropped(transcript, where)
+            self._check_dropped(transcript, conversation.where)
             before, written = last_reply(transcript, index)
             prompt = template.prompt(upto[:-1], tools, thinks)
             if not thinks and reader.opens_reasoning(prompt):  # the template has no switch for it
@@ -106,9 +106,7 @@ class OwnCases:
     def _check_dropped(self, transcript: Transcript, where: str) -> None:
         for what in transcript.dropped():
             require("tool calls" not in what, f"the model's chat template drops {what}. {_OTHER_MODEL}")
-            if what not in self._warned:
-                self._warned.add(what)
-                log.warning("%s, and wherever else it occurs: The model's chat template drops %s.", where, what)
+            self._dropped.setdefault(what, where)
 
     def _check_read_back(self, read: Said, logged: Said) -> None:
         """A reply that cannot be read as the template writes it would score 0 whatever the model did."""

@@ -11,6 +11,7 @@ from numbers import Real
 from kvlab.data.readers import Text
 from kvlab.data.tokenizer import Tokenizer, encode, require_unicode
 from kvlab.errors import InputError, require
+from kvlab.plugins import class_hashes
 from kvlab.tasks import needles
 from kvlab.tasks.cases import Ask, Case
 from kvlab.tasks.framing import SLACK, Framing
@@ -20,6 +21,8 @@ from kvlab.tasks.task import Prompt, Question, Task
 _LETTERS = 16  # no text has more characters to a token
 _SHORT_BY = 1 / 256  # a prompt this close to its length is long enough
 _FIRST_GUESS, _GUESSES = 128, 8
+_LONGER = "Raise tasks.lengths, within the model's context."
+_FEWER = "Raise tasks.lengths, or lower tasks.questions."
 
 
 class OnePass(Task):
@@ -33,14 +36,15 @@ class Passkey(OnePass):
     name, several = "passkey", False
 
     def tokens(self, tokenizer: Tokenizer, length: int, questions: int, seed: str) -> needles.Prompt:
-        return needles.passkey(tokenizer, length, random.Random(f"{seed} depth").random(), seed)
+        return needles.passkey(tokenizer, length, random.Random(f"{seed} depth").random(), seed, _LONGER)
 
 
 class KeyValue(OnePass):
     name = "key_value"
 
     def tokens(self, tokenizer: Tokenizer, length: int, questions: int, seed: str) -> needles.Prompt:
-        return needles.key_value(tokenizer, length, spread(questions, random.Random(f"{seed} depth")), 1, seed)
+        depths = spread(questions, random.Random(f"{seed} depth"))
+        return needles.key_value(tokenizer, length, depths, 1, seed, _FEWER)
 
 
 def reads_prose(task: Task) -> bool:
@@ -61,10 +65,7 @@ def with_prose(task: Task, text: Text, length: int) -> Task:
 def write_case(task: Task, framing: Framing, length: int, questions: int, seed: str) -> Case | needles.Prompt:
     """The longest prompt of `task` in which the context, any one question and its reply stay within `length`."""
     if isinstance(task, OnePass):
-        try:
-            return task.tokens(framing.tokenizer, length, questions, seed)
-        except InputError as error:  # its advice names the keys of runner=retrieval
-            raise InputError(f"{str(error).partition(' Raise ')[0]} {_advice(task)}") from None
+        return task.tokens(framing.tokenizer, length, questions, seed)
 
     def longest(question: Question) -> int:
         return len(encode(framing.tokenizer, f"{question.text}\n{question.cue}")) + _reply(framing, question)[1]
@@ -81,11 +82,7 @@ def write_case(task: Task, framing: Framing, length: int, questions: int, seed: 
         if len(case.context) + max(len(ask.ids) + ask.new_tokens for ask in case.asks) <= length:
             return case
     needed = max(tokens(1), length + 1)
-    raise InputError(f"A {task.label} prompt and its reply need {needed} tokens or more, not {length}. {_advice(task)}")
-
-
-def _advice(task: Task) -> str:
-    return f"Raise tasks.lengths{', or lower tasks.questions' * isinstance(task, KeyValue)}."
+    raise InputError(f"A {task.label} prompt and its reply need {needed} tokens or more, not {length}. {_LONGER}")
 
 
 def _fit(tokens: Callable[[int], int], length: int, name: str) -> int:
@@ -141,7 +138,7 @@ def _reply(framing: Framing, question: Question) -> tuple[tuple[int, ...], int]:
 
 def _case(task: Task, prompt: Prompt, framing: Framing, length: int) -> Case:
     context, rests = framing.split(prompt.context, prompt.questions)
-    # A score of the user's own may fall as the reply goes on, so its replies never depend on its code.
+    # A score of the user's own may fall as the reply goes on, so its replies run to their end.
     monotone = type(task).score is Task.score
     asks = []
     for question, ids in zip(prompt.questions, rests, strict=True):
@@ -149,4 +146,6 @@ def _case(task: Task, prompt: Prompt, framing: Framing, length: int) -> Case:
         judge = partial(_judge, task, question)
         shown = question.text or question.cue
         asks.append(Ask(shown, ", ".join(question.answers), ids, draft[:limit], limit, judge, monotone))
-    return Case(task.label, length, context, tuple(asks))
+    own = (cls for cls in type(task).__mro__ if issubclass(cls, Task) and not cls.__module__.startswith("kvlab."))
+    code = sorted({digest for cls in own for digest in class_hashes(cls)})
+    return Case(task.label, length, context, tuple(asks), tuple(code))

@@ -55,7 +55,7 @@ def test_lines_with_one_context_are_one_case_and_those_with_none_stand_alone(cas
     [
         (["Oslo", "Bergen "], "It is BERGEN.", {"score": 1}),
         (["Oslo", "Bergen"], "Bern", {"score": 0}),
-        ("cafe\u0301", "a café", {"score": 1}),
+        ("cafe\u0301\u2019s\xa0dish", "a café's dish", {"score": 1}),
         (42.0, "42 of them", {"score": 1}),
         (0, "0", {"score": 1}),
         (False, "False", {"score": 1}),

@@ -112,7 +112,12 @@ def test_a_long_prompt_is_fitted_in_a_few_tries(seed):
 
 @pytest.mark.parametrize(
     ("name", "opening"),
-    [("llama", "<eos><bot>\n"), ("qwen", "<end><bot>\n<think>\n\n</think>\n"), ("harmony", "<end><bot>final:")],
+    [
+        ("llama", "<eos><bot>\n"),
+        ("qwen", "<end><bot>\n<think>\n\n</think>\n"),
+        ("harmony", "<end><bot>final:"),
+        ("gemma", "<end>\n<bot>\n<thought></thought>"),
+    ],
 )
 def test_the_cue_follows_the_reasoning_and_a_users_text_stays_text(name, opening):
     tokenizer = bytewise(TEMPLATES[name])
