@@ -72,7 +72,8 @@ class Model:
         ids = torch.arange(4, device=self.device)[None]
         with torch.no_grad():
             hidden = self.body(input_ids=ids, use_cache=False).last_hidden_state
-            fits = getattr(_head(self.hf), "in_features", hidden.shape[-1]) == hidden.shape[-1]
+            head = _head(self.hf)  # tying its weight to the embeddings leaves `in_features` as it was
+            fits = not hasattr(head, "in_features") or hidden.shape[-1] in (head.in_features, head.weight.shape[-1])
             ours = (self.logits(hidden) if fits else hidden).float()
             stock = self.hf(input_ids=ids, use_cache=False).logits.float().to(ours.device)
         require(
