@@ -60,6 +60,11 @@ def test_skipped_layers_stay_exact_and_reach_the_flags():
     assert "only against a description" in engine.checked and "Kernel arithmetic is not modelled" in engine.checked
 
 
+def test_chunked_layers_are_no_sliding_ones():
+    mixed = Layout((Layer(0, 2, 128, 128, window=32), Layer(1, 2, 128, 128, window=32, chunked=True)), 2)
+    assert stored_layers(VllmPolicy(skip_layers=("sliding_window",)), mixed) == [1]
+
+
 def test_the_engine_is_named_only_for_what_it_runs():
     for change in (
         {"recent": (8,)},
