@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-versi
 # Packages are compiled as they are first imported. Were that not kept, each process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test lint install
+.PHONY: quickstart test lint install dev
 
 quickstart: install
 	$(BIN)/python -m kvlab +experiment=quickstart
@@ -22,9 +22,13 @@ lint: $(VENV)/.dev
 
 install: $(VENV)/.installed
 
+dev: $(VENV)/.dev
+
+# The pip that Python 3.11 brings takes about twice as long to resolve packages as the one in constraints.txt.
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvlab needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) pip
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e .
