@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from hydra import initialize
 from hydra.core.config_loader import ConfigLoader
-from hydra.core.config_store import ConfigStore
+from hydra.core.config_store import ConfigNode, ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.utils import JobRuntime
 from hydra.types import RunMode
 from hydra.version import VersionBase
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 import kvlab
@@ -34,7 +34,13 @@ _OUTSIDE = re.compile(r"oc\.env|env_copy|\.runtime|searchpath")
 
 Loader = Callable[[tuple[str, ...]], DictConfig]
 """Merges the files that Hydra's overrides choose. What it gives is shared, and must not be changed."""
-_Files = tuple[tuple[str, Path, bytes | None], ...]  # each one's group, path and content; the primary one first
+
+
+class _Uncopied(dict[str, Any]):
+    """Hydra copies its whole store for each merge, though it only reads it, and copies again what it takes."""
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
 
 
 def shipped() -> Path:
@@ -70,44 +76,44 @@ def config_loader() -> Iterator[Loader]:
     paths = [("", shipped() / "configs" / "config.yaml")]
     paths += [(group, path) for group in GROUPS for path in options(group).values()]
     files = tuple((group, path, _bytes(path)) for group, path in paths)
+    (primary, *nodes), looks_outside = zip(*(_node(*file) for file in files), strict=True)
     loader, store = _loader(), ConfigStore.instance()
+
+    def load(texts: tuple[str, ...]) -> DictConfig:
+        anew = any(looks_outside) or any(map(_OUTSIDE.search, texts))
+        return (_merge.__wrapped__ if anew else _merge)(loader, files, texts)
+
+    groups = {group: {node.name: node for node in nodes if node.group == group} for group in GROUPS}
     before = store.repo
+    store.repo = _Uncopied({**before, **groups, primary.name: primary})
     try:
-        registered, looks_outside = _register(files)
-        store.repo = {name: node for name, node in before.items() if name not in GROUPS} | registered
-
-        def load(texts: tuple[str, ...]) -> DictConfig:
-            anew = looks_outside or any(map(_OUTSIDE.search, texts))
-            return (_merge.__wrapped__ if anew else _merge)(loader, files, texts)
-
         yield load
     finally:
         store.repo = before
 
 
 @lru_cache(maxsize=256)
-def _merge(loader: ConfigLoader, files: _Files, texts: tuple[str, ...]) -> DictConfig:
+def _merge(loader: ConfigLoader, files: tuple[Any, ...], texts: tuple[str, ...]) -> DictConfig:
+    """`files`, which are in the store, are only the key."""
     return loader.load_configuration(PRIMARY, list(texts), RunMode.MULTIRUN, from_shell=False)
 
 
-@lru_cache(maxsize=4)
-def _register(files: _Files) -> tuple[dict[str, Any], bool]:
-    """A store's content with these files alone, and whether any makes Hydra look beyond them. It empties the store."""
-    store, primary = ConfigStore.instance(), _parsed(*files[0][1:])
-    store.repo, looks_outside = {}, bool(_OUTSIDE.search(repr(primary)))
-    store.store(PRIMARY, primary)
-    for group, path, data in files[1:]:
-        package = "_global_" if group in ("runner", "experiment") else group
+@lru_cache(maxsize=1024)
+def _node(group: str, path: Path, data: bytes | None) -> tuple[ConfigNode, bool]:
+    """A file as Hydra's store holds it, and whether it makes Hydra look beyond the files."""
+    name, package = f"{path.stem}.yaml", "_global_" if group in ("runner", "experiment") else group
+    if not group:
+        node = ConfigNode(f"{PRIMARY}.yaml", OmegaConf.create(read_yaml(path)), None, None, None)
+    else:
         # A faulty file matters only if it is chosen: the folder may belong to another project.
         try:
-            content = _with_tables_beside(_parsed(path, data)) if group == "policy" else _parsed(path, data)
+            content = _read_policy(path) if group == "policy" else read_yaml(path)
             content = escaped(content, _text_or_grid, "" if package == "_global_" else group)
-            looks_outside |= bool(_OUTSIDE.search(repr(content)))
-            store.store(path.stem, content, group, package)
+            node = ConfigNode(name, OmegaConf.create(content), group, package, None)
         except (InputError, OmegaConfBaseException) as error:
             cause = str(error) if isinstance(error, InputError) else f"{path}: {str(error).splitlines()[0]}"
-            store.store(path.stem, {UNREADABLE: cause.replace("${", "$ {")}, group, "_global_")
-    return store.repo, looks_outside
+            node = ConfigNode(name, OmegaConf.create({UNREADABLE: cause.replace("${", "$ {")}), group, "_global_", None)
+    return node, bool(_OUTSIDE.search(str(node.node)))
 
 
 @cache
@@ -133,13 +139,9 @@ def _bytes(path: Path) -> bytes | None:
     return path.read_bytes() if path.is_file() and path.stat().st_size <= MAX_YAML_BYTES else None
 
 
-@lru_cache(maxsize=1024)
-def _parsed(path: Path, content: bytes | None) -> dict[str, Any]:
-    return read_yaml(path)
-
-
-def _with_tables_beside(policy: dict[str, Any]) -> dict[str, Any]:
-    """A policy's tables lie beside its file, as with policy=file."""
+def _read_policy(path: Path) -> dict[str, Any]:
+    """Its tables lie beside it, as with policy=file."""
+    policy = read_yaml(path)
     tables = policy.get("tables")
     if not isinstance(tables, str) or "${" in tables:
         return policy

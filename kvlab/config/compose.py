@@ -94,10 +94,8 @@ class Composer:
         return self._merged[texts]
 
     def raw(self, settings: Sequence[Setting]) -> Config:
-        merged = self.merged(settings)
-        return cast(
-            Config, OmegaConf.to_container(OmegaConf.masked_copy(merged, [str(k) for k in merged if k != "hydra"]))
-        )
+        whole = cast(Config, OmegaConf.to_container(self.merged(settings)))
+        return {key: value for key, value in whole.items() if key != "hydra"}
 
     def grid(self, settings: Sequence[Setting]) -> Config:
         """The overrides that an experiment sweeps over, by key."""

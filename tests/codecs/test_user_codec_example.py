@@ -43,6 +43,7 @@ def test_the_mode_file_builds_a_codec_with_counted_bytes():
         (["extra=mine.yaml"], [(3.25 + 3) / 2, 5]),
     ],
 )
+@pytest.mark.usefixtures("no_plots")
 def test_the_codec_is_measured_through_yaml_alone(overrides, stored_bits):
     Path("configs/mode").mkdir(parents=True)
     Path("configs/mode/mine.yaml").write_text(MODE)
