@@ -8,6 +8,7 @@ from kvlab.data.tokenizer import Tokenizer, added_bos, encode
 from kvlab.tasks.task import Question
 
 SLACK = 8  # tokens that a reply may take beyond the plain answer, for each expected string
+SPARE = 32  # and those for words of its own, where no cue leads straight to the answer
 
 
 def shared_length(first: Sequence[int], *others: Sequence[int]) -> int:

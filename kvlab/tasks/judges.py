@@ -38,6 +38,11 @@ def _folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold().translate(_STRAIGHT)
 
 
+def _holds(text: str, answer: str) -> bool:
+    """One letter keeps its case, or the choice A would be found in any sentence."""
+    return answer in text if len(answer) == 1 and answer.isalpha() else _folded(answer) in _folded(text)
+
+
 def word_overlap(text: str, expected: str) -> float:
     """F1 over the words of both."""
     ours, theirs = (Counter(_WORDS.findall(_folded(each))) for each in (text, expected))
@@ -54,7 +59,7 @@ class AnswerJudge:
     def __call__(self, output: str, reference: str | None) -> dict[str, float]:
         text = self.read(output)
         value = json_value(text, fenced=True, whole=False)
-        right = (_folded(a) in _folded(text) if isinstance(a, str) else canonical(a) == value for a in self.answers)
+        right = (_holds(text, a) if isinstance(a, str) else canonical(a) == value for a in self.answers)
         in_json = all(isinstance(a, dict) or (a[0] == "{" and json_value(a, fenced=False)) for a in self.answers)
         return {"score": float(any(right))} | ({"json_valid": float(value is not None)} if in_json else {})
 

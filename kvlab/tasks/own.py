@@ -1,6 +1,7 @@
 """The user's own questions and conversations as tokens, each with its judge."""
 
 import json
+import re
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -14,14 +15,14 @@ from kvlab.errors import InputError, explained, require
 from kvlab.tasks.calls import Call
 from kvlab.tasks.cases import Ask, Case
 from kvlab.tasks.files import Conversation, Document
-from kvlab.tasks.framing import Framing, shared_length
+from kvlab.tasks.framing import SPARE, Framing, shared_length
 from kvlab.tasks.judges import AnswerJudge, TurnJudge, json_value, same_calls, word_overlap
 from kvlab.tasks.loops import loops
 from kvlab.tasks.outputs import OutputReader, Said, last_reply
 from kvlab.tasks.task import Question
 
-_SPARE = 32  # tokens that a reply may take beyond twice the expected one
 _TAIL = 32  # characters of a prompt that decide how its reply is tokenized
+_SHORT = re.compile("[0-9]|[A-Za-z]{1,2}")  # answers that many wrong outputs contain
 _OTHER_MODEL = "Use a model whose template can write them, or remove the line."
 
 
@@ -31,15 +32,23 @@ class OwnCases:
     def __init__(self, framing: Framing, limit: int | None) -> None:
         self._framing, self._limit, self._reader = framing, limit, OutputReader(framing.template)
         self._dropped: dict[str, str] = {}  # what the template drops, and where it first does
+        self._short: list[str] = []  # the lines with such an answer
 
     def case(self, entry: Document | Conversation) -> Case:
         return self._questions(entry) if isinstance(entry, Document) else self._replay(entry)
 
     def remarks(self) -> list[str]:
-        return [f"The model's chat template drops {what}, first in {where}." for what, where in self._dropped.items()]
+        found = [f"The model's chat template drops {what}, first in {where}." for what, where in self._dropped.items()]
+        if self._short:
+            found.append(
+                f"{len(self._short)} question(s), first {self._short[0]}, have an answer so short that a wrong output "
+                "may contain it, as '42' does '4' and 'know' does 'no'. That hides lost answers. Ask for a longer "
+                "one, or for a JSON object."
+            )
+        return found
 
     def _new_tokens(self, prompt: int, expected: int, where: str) -> int:
-        reply = self._framing.new_tokens or 2 * expected + _SPARE
+        reply = self._framing.new_tokens or 2 * expected + SPARE
         require(
             self._limit is None or prompt + reply <= self._limit,
             f"{where}: a prompt of {prompt} tokens and a reply of up to {reply} pass the model's context of "
@@ -56,6 +65,8 @@ class OwnCases:
         for line, question, ids in zip(document.lines, questions, rests, strict=True):
             drafts = [self._framing.draft(question, answer) for answer in question.answers]
             limit = self._new_tokens(len(context) + len(ids), max(map(len, drafts)), line.where)
+            if any(map(_SHORT.fullmatch, question.answers)):
+                self._short.append(line.where)
             judge = AnswerJudge(line.answers, self._reader.answer)
             asks.append(Ask(line.question, " | ".join(question.answers), ids, drafts[0][:limit], limit, judge, True))
         return _case("questions", context, asks)

@@ -1,5 +1,6 @@
 """A task's prompt at a given length in tokens."""
 
+import json
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,14 +8,16 @@ from dataclasses import fields, replace
 from functools import cache, partial
 from itertools import count
 from numbers import Real
+from pathlib import Path
 
 from kvlab.data.readers import Text
 from kvlab.data.tokenizer import Tokenizer, encode, require_unicode
 from kvlab.errors import InputError, require
+from kvlab.files.disk import hash_json
 from kvlab.plugins import class_hashes
 from kvlab.tasks import needles
 from kvlab.tasks.cases import Ask, Case
-from kvlab.tasks.framing import SLACK, Framing
+from kvlab.tasks.framing import SLACK, SPARE, Framing
 from kvlab.tasks.ruler import spread
 from kvlab.tasks.task import Prompt, Question, Task
 
@@ -133,7 +136,8 @@ def _judge(task: Task, question: Question, output: str, reference: str | None) -
 def _reply(framing: Framing, question: Question) -> tuple[tuple[int, ...], int]:
     """The draft, and the most tokens that the reply may take."""
     draft = framing.draft(question, ", ".join(question.answers))
-    return draft, framing.new_tokens or len(draft) + SLACK * len(question.answers)
+    spare = SPARE if framing.template and not question.cue else 0
+    return draft, framing.new_tokens or len(draft) + SLACK * len(question.answers) + spare
 
 
 def _case(task: Task, prompt: Prompt, framing: Framing, length: int) -> Case:
@@ -144,8 +148,17 @@ def _case(task: Task, prompt: Prompt, framing: Framing, length: int) -> Case:
     for question, ids in zip(prompt.questions, rests, strict=True):
         draft, limit = _reply(framing, question)
         judge = partial(_judge, task, question)
-        shown = question.text or question.cue
-        asks.append(Ask(shown, ", ".join(question.answers), ids, draft[:limit], limit, judge, monotone))
+        answer = ", ".join(question.answers)
+        judge(answer, None)  # a faulty score shows before a model loads
+        asks.append(Ask(question.text or question.cue, answer, ids, draft[:limit], limit, judge, monotone))
     own = (cls for cls in type(task).__mro__ if issubclass(cls, Task) and not cls.__module__.startswith("kvlab."))
     code = sorted({digest for cls in own for digest in class_hashes(cls)})
+    if not monotone:  # an option may change the score and leave the prompt alone
+        options = [getattr(task, field.name) for field in fields(task)]
+        code.append(hash_json(json.dumps(options, skipkeys=True, default=_stable)))
     return Case(task.label, length, context, tuple(asks), tuple(code))
+
+
+def _stable(option: object) -> str | None:
+    """The text of a function or a set differs from one process to the next."""
+    return str(option) if isinstance(option, Path) else None

@@ -56,6 +56,8 @@ def test_lines_with_one_context_are_one_case_and_those_with_none_stand_alone(cas
         (["Oslo", "Bergen "], "It is BERGEN.", {"score": 1}),
         (["Oslo", "Bergen"], "Bern", {"score": 0}),
         ("cafe\u0301\u2019s\xa0dish", "a café's dish", {"score": 1}),
+        ("A", "The answer is B.", {"score": 0}),
+        ("A", "It is (A).", {"score": 1}),
         (42.0, "42 of them", {"score": 1}),
         (0, "0", {"score": 1}),
         (False, "False", {"score": 1}),
@@ -66,10 +68,18 @@ def test_lines_with_one_context_are_one_case_and_those_with_none_stand_alone(cas
         ({"a": 1}, '{"a": true}', {"score": 0, "json_valid": 1}),
         ('{"a": 1}', '{"a": 1', {"score": 0, "json_valid": 0}),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_an_answer_is_scored(cases, answer, output, columns):
     assert cases([LINE | {"answer": answer}])[0].asks[0].judge(output, None) == columns
+
+
+def test_answers_that_a_wrong_output_may_contain_get_a_remark(tmp_path):
+    own, lines = OwnCases(Framing(bytewise(None), None), None), ["yes", 85, ["none", "no"], 4, "B", {}]
+    for entry in read_task_file(write_jsonl(tmp_path / "own.jsonl", [LINE | {"answer": each} for each in lines])):
+        own.case(entry)
+    [remark] = own.remarks()
+    assert remark.startswith(f"3 question(s), first {tmp_path / 'own.jsonl'}, line 3, have an answer so short")
 
 
 def test_a_conversation_is_replayed_at_each_turn(cases):

@@ -171,9 +171,30 @@ class Faulty(kvlab.Task):
 )
 def test_a_faulty_task_is_named(faulty, message):
     with pytest.raises(kvlab.InputError, match=message):
-        write_case(faulty, PLAIN, 60, 2, "").asks[0].judge("", None)
+        write_case(faulty, PLAIN, 60, 2, "")
 
 
 def test_a_reply_runs_on_under_a_score_of_the_users_own():
     stops = [write_case(each, PLAIN, 400, 1, "").asks[0].ends_when_right for each in (Faulty(), task("niah_single_1"))]
     assert stops == [False, True]
+
+
+def test_an_option_that_changes_only_the_score_changes_the_protocol():
+    @dataclass(frozen=True)
+    class Lenient(Faulty):
+        credit: float = 0.5
+
+        def score(self, question, output):
+            return self.credit
+
+    tasks = Lenient(), Lenient(scored=lambda: 0), Lenient(credit=1)
+    first, same, other = (write_case(each, PLAIN, 60, 1, "").identity for each in tasks)
+    assert first == same != other
+
+
+def test_a_chat_model_has_room_for_a_sentence_where_no_cue_leads_to_the_answer():
+    tokenizer = bytewise(TEMPLATES["hermes"])
+    asked = [kvlab.Question("b", "c", "It is"), kvlab.Question("b", "c")]
+    own = Faulty(lambda size: kvlab.Prompt("a" * size, asked))
+    case = write_case(own, Framing(tokenizer, Template(tokenizer)), 200, 2, "")
+    assert [ask.new_tokens - len(ask.draft) for ask in case.asks] == [8, 40]
