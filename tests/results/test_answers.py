@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from kvlab.results.answers import by_place, summarize_answers
-from kvlab.results.intervals import gap_interval, mean_interval, score_interval
+from kvlab.results.intervals import gap_interval, interval_remarks, mean_interval, score_interval
 
 
 def answers(score, score_ref=1.0, each=8, **columns):
@@ -89,3 +89,10 @@ def test_lengths_that_were_asked_for_are_kept_apart(lengths):
 
 def test_a_files_contexts_are_not_judged_one_length_at_a_time():
     assert summarize_answers(answers([1.0] * 8, [1.0, 0.0] * 4, each=1, length=range(100, 108)))["remarks"] == []
+
+
+def test_too_few_contexts_get_one_remark_which_names_no_option_of_the_text():
+    summary = summarize_answers(answers([1] * 16)) | {"resample": "window", "kl_low": np.nan}
+    assert "need 6 or more, not 2" in summary["remarks"][0]
+    assert interval_remarks(summary | {"runner": "tasks"}) == []
+    assert "Raise data.windows" in interval_remarks(summary | {"runner": "search"})[0]

@@ -72,6 +72,7 @@ def test_the_terminal_and_the_report_open_with_the_smallest_policy_that_keeps_it
         (answers_table([], score=0.1, score_ref=0.1), {}, "scores only 10.0%"),
         (answers_table([], contexts=5), {}, "6 contexts or more"),
         (answers_table(BADLY), {}, "Every policy here loses answers. The least loss is 33.3 points"),
+        (answers_table(range(20), contexts=6), {}, "Every policy here loses answers. The least loss is 83.3 points"),
     ],
 )
 def test_no_policy_is_named_on_weak_grounds(tmp_path, answers, changes, why):

@@ -7,10 +7,13 @@ from kvlab.results.intervals import FEWEST_WINDOWS
 from kvlab.results.ranking import BITS, Ranking, Row
 from kvlab.results.report.cells import count
 
+# A few contexts that lose every answer give an interval that reaches zero. That is no ground to recommend a policy.
+_LARGEST_DROP = 0.1
+
 
 def smallest_without_loss(ranking: Ranking) -> Row | None:
-    """The job with the fewest bits among those whose drop in task score could be zero or less."""
-    fit = [row for row in _judged(ranking) if row["task_drop_low"] <= 0]
+    """The job with the fewest bits among those whose drop in task score is small, and could be zero or less."""
+    fit = [row for row in _judged(ranking) if row["task_drop_low"] <= 0 and row["task_drop"] <= _LARGEST_DROP]
     return min(fit, key=lambda row: round(row[ranking.bits], 9), default=None)
 
 
