@@ -23,6 +23,20 @@ from kvlab.results.gate import CHECKS, SCORES, Gate
 ALWAYS = ("runner", "backend", "out", "label", "force", "gate", "experiment", "variants", "extra")
 _JOB_KEYS = tuple(field.name for field in fields(Settings) if field.name not in ("policy", "out", "given"))
 
+# Keys that release 0.1.0 lacked. At these defaults they stay out of a job's hash, so that it finds its old row.
+_ADDED = {
+    "calibration": {"mix": None},
+    "search": {"task_drop": None, "check_tasks": True, "task_length": None, "task_samples": None},
+}
+
+
+def _settings_hash(config: Config) -> str:
+    kept = {key: value for key, value in config.items() if key != "cache"}
+    for group, defaults in _ADDED.items():
+        if isinstance(own := kept.get(group), dict):
+            kept[group] = {key: value for key, value in own.items() if (key, value) not in defaults.items()}
+    return hash_json(kept)[:12]
+
 
 def runner_class(name: str) -> type[Runner]:
     runners = named_classes("kvlab.runners", Runner)
@@ -59,7 +73,7 @@ def make_job(
         overrides=overrides,
         command=command,
         config=relevant(composed.public),
-        settings_hash=hash_json({key: value for key, value in relevant(config).items() if key != "cache"})[:12],
+        settings_hash=_settings_hash(relevant(config)),
         force=convert(config.get("force", False), bool, "force"),
         named=bool(config.get("label")),
     )

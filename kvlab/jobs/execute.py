@@ -144,7 +144,8 @@ def _explain(error: Exception, job: Job) -> str:
         return "Out of memory. Use a trace of shorter windows, or a backend with more memory."
     backend = job.settings.backend
     remedies = {
-        "a shorter data.window": True,
+        "a shorter data.window": job.runner.name != "tasks",
+        "a lower tasks.batch_size": job.runner.name == "tasks",
         "backend.batch_size=1": backend.batch_size > 1,
         "yardstick=false": "yardstick" in job.runner.uses and measures_bf16(job.settings),
         "backend.dtype=bfloat16": backend.torch_dtype.itemsize > 2,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,13 @@ from torch import Tensor
 
 from kvlab.cache.accounting import Ledger
 from kvlab.data.tokenizer import decode
-from kvlab.measure.context import Context, versions
+from kvlab.measure.context import Context, source_hash, versions
 from kvlab.measure.logits import token_drift
 from kvlab.measure.progress import progress
 from kvlab.models.decoding import stop_tokens
 from kvlab.models.paged import LiveCache
 from kvlab.models.positions import forget_longer_sequences
-from kvlab.models.replying import Reply, check_drafts, feed, finish, fork
+from kvlab.models.replying import Reply, check_drafts, check_going_on, feed, finish, fork
 from kvlab.policies.plan import Plan, make_plan
 from kvlab.policies.registry import build_policy
 from kvlab.tasks.cases import Ask, Case
@@ -61,6 +61,7 @@ class Replier:
 
         def capture(folder: Path, content: Content) -> None:
             writer, exact = TraceWriter(folder, context.layout, content), build_policy({"type": "none"})
+            check_going_on(context.model, make_plan(exact, context.layout))
             for case in progress(self.cases, "answering unquantized", "context"):
                 drafts = [ask.draft[: ask.new_tokens] for ask in case.asks]
                 for reply, _ in self._replies(make_plan(exact, context.layout), case, drafts, None):
@@ -68,7 +69,9 @@ class Replier:
                     writer.end_window(ids, torch.arange(len(ids)), torch.stack(reply.hidden))
             writer.finish({"versions": versions()})
 
-        key = context.run_key([case.identity for case in self.cases], sorted(self._stops), self.batch_size)
+        key = context.run_key(
+            [case.identity for case in self.cases], sorted(self._stops), self.batch_size, source_hash("cache")
+        )
         return context.settings.cache.lease(key, "hidden", lambda _: tokens * width, capture)
 
     def _replies(
@@ -96,7 +99,7 @@ class Replier:
             finish(model, cache, replies)
             yield from zip(replies, along, strict=True)
 
-    @property
+    @cached_property
     def _stops(self) -> set[int]:
         return stop_tokens(self.context.model, self.context.tokenizer)
 

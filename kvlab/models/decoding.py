@@ -1,12 +1,14 @@
 """Greedy decoding through the live cache."""
 
 from collections.abc import Container
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvlab.errors import JobError
+from kvlab.data.template import Template
+from kvlab.errors import InputError, JobError
 from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.model import Model
 from kvlab.models.paged import LiveCache
@@ -16,7 +18,10 @@ from kvlab.models.router import route
 
 def stop_tokens(model: Model, tokenizer: Any) -> set[int]:
     ends = model.hf.generation_config.eos_token_id
-    return {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
+    stops = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
+    with suppress(InputError):  # there is no chat template. A GGUF file may not name the token that ends its turns
+        stops.add(tokenizer.get_added_vocab().get(Template(tokenizer).closer.strip()))
+    return stops - {None}
 
 
 def last_logits(model: Model, cache: Any, ids: Tensor) -> Tensor:

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from kvlab.errors import JobError
+from kvlab.errors import JobError, require
 from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.linears import fast_linears
 from kvlab.models.model import Model
 from kvlab.models.paged import LiveCache
 from kvlab.models.router import route
+from kvlab.policies.plan import Plan
 
 _CHUNK = 128  # tokens whose logits exist at once
 
@@ -46,6 +47,18 @@ def feed(model: Model, cache: LiveCache, rows: Sequence[Sequence[int]]) -> Tenso
     finally:
         router.after(output)
     return output.last_hidden_state
+
+
+def check_going_on(model: Model, exact: Plan) -> None:
+    """Refuse a model that drops its recurrent state when a later pass has several tokens, as Jamba does."""
+    if (cache := LiveCache(model.hf, exact)).is_recurrent:
+        whole = feed(model, LiveCache(model.hf, exact), [range(8)])[:, 4:].float()
+        feed(model, cache, [range(4)])
+        require(
+            (feed(model, cache, [range(4, 8)]).float() - whole).norm() <= 0.05 * whole.norm(),
+            f"This '{model.hf.config.model_type}' model forgets its recurrent state when several tokens follow a "
+            "cache. Use tasks.names=[passkey,key_value], which take one pass.",
+        )
 
 
 def fork(cache: LiveCache, sequences: int) -> LiveCache:

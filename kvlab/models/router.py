@@ -94,7 +94,7 @@ class _Router:
                 f"The positions of these tokens do not follow the {held} in the cache. Use a new cache for a new "
                 "prompt, keep use_cache on in generate, and leave out position_ids of your own.",
             )
-        elif padded or (mask is not None and mask.shape[1] != held + count):
+        elif padded or (mask is not None and mask.shape[1] != held + count) or (held and "position_ids" in self._names):
             inputs["position_ids"] = positions
 
     def after(self, output: Any) -> None:

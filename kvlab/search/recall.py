@@ -1,5 +1,6 @@
 """The lookups by which a search judges recall: some to choose on, and others to score the winner."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -50,19 +51,20 @@ class Recall:
     def held_out_drop(self, context: Context, plan: Plan) -> float:
         """The drop in answers found, or in the right answers' mean probability if that is more.
 
-        Choosing the smallest policy by a few hundred answers alone would choose the luckiest.
+        A few hundred answers alone would choose the luckiest. NaN if a codec is unread.
         """
-        table = self._table(context, plan, "choosing")[0]
+        table, ledger = self._table(context, plan, "choosing")
+        if ledger.unread:
+            return math.nan
         chances = np.exp(table["answer_logprob_ref"]) - np.exp(table["answer_logprob"])
         return float(max((table["score_ref"] - table["score"]).mean(), chances.mean(), 0))
 
     def score(self, context: Context, plan: Plan) -> tuple[dict[str, Any], pd.DataFrame]:
         """The summary's task columns, and the tasks table."""
         table, ledger = self._table(context, plan, "scored")
+        require(not ledger.unread, f"Lookups of {self.length} tokens leave a codec unread. {_LONGER}")
         return summarize_answers(table) | {"task_bits": ledger.bits_per_value}, table
 
     def _table(self, context: Context, plan: Plan, use: Use) -> tuple[pd.DataFrame, Ledger]:
         ledger = Ledger(plan)
-        table = answer(context, ledger, self.prompts(context, use))[0]
-        require(not ledger.unread, f"Lookups of {self.length} tokens leave a codec unread. {_LONGER}")
-        return table, ledger
+        return answer(context, ledger, self.prompts(context, use))[0], ledger

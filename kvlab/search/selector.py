@@ -130,9 +130,9 @@ class Selector:
 
     def _try(self, entry: Entry, target: Target) -> Entry:
         kl, ledger = self.trial(entry.plan)
-        if ledger.unread:
-            return entry  # a codec would look lossless only because the windows are short
-        drop = math.nan if target.task_drop is None else self.recall(entry.plan)
+        drop = math.nan if ledger.unread or target.task_drop is None else self.recall(entry.plan)
+        if ledger.unread or (target.task_drop is not None and math.isnan(drop)):
+            return entry  # a codec would look lossless only because the windows or the prompts are short
         return replace(entry, bits=self.counter.bits(ledger), held_out_kl=kl, held_out_drop=drop)
 
     def _estimate(self, plan: Plan, pricer: Pricer) -> Entry:

@@ -1,11 +1,15 @@
 import os
+import shlex
 from itertools import permutations
+from pathlib import Path
 
 import pytest
 
+import kvlab
 from kvlab.codecs.specs import codec_text
 from kvlab.config.catalogue import config_loader
-from kvlab.config.compose import compose_policy
+from kvlab.config.compose import Composer, compose_policy
+from kvlab.config.sweep import expand
 
 
 @pytest.mark.parametrize(
@@ -52,3 +56,11 @@ def test_a_file_that_the_environment_chooses_is_chosen_anew(tmp_path, monkeypatc
         monkeypatch.setenv("MODE", mode)
         with config_loader() as loader:
             assert loader(("+experiment=mine",)).mode.name == mode
+
+
+@pytest.mark.parametrize("folder", ["results/search", "results/llamacpp"])
+def test_a_command_of_the_first_release_has_the_settings_that_it_stored(folder):
+    row = kvlab.load(Path(__file__).parents[2] / folder).summary.sort_values("settings").iloc[0]
+    with config_loader() as loader:
+        (job,) = expand(Composer(loader), shlex.split(row["command"])[3:], False)
+    assert job.metadata.settings_hash == row["settings"]

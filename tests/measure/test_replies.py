@@ -1,4 +1,6 @@
+import runpy
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +16,12 @@ from kvlab.measure.settings import Settings
 from kvlab.measure.tasks import answer, measure_tasks
 from kvlab.models.backend import Backend
 from kvlab.models.configs import CACHE_ARGUMENT
+from kvlab.models.decoding import stop_tokens
 from kvlab.models.loading.source import ModelSource
+from kvlab.models.loading.tiny import tiny_tokenizer
+from kvlab.models.model import Model
+from kvlab.models.replying import check_going_on
+from kvlab.policies.plan import make_plan
 from kvlab.tasks import needles
 from kvlab.tasks.cases import Ask, Case
 from kvlab.tasks.loops import loops
@@ -143,3 +150,23 @@ def test_a_reply_ends_once_it_is_right_only_where_its_task_allows(tmp_path):
 )
 def test_a_loop_is_a_passage_three_times_over_at_the_end(text, looping):
     assert loops(text) == looping
+
+
+def test_a_reply_stops_where_the_chat_template_ends_a_turn(tmp_path):
+    context = context_of(tmp_path)
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<end>"]})
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>\n{% endfor %}"
+    assert stop_tokens(context.model, tokenizer) - stop_tokens(context.model, context.tokenizer) == {len(tokenizer) - 1}
+
+
+def test_a_hybrid_goes_on_from_its_cache_rightly_or_is_refused():
+    build = runpy.run_path(Path(__file__).parents[2] / "scripts/conformance.py")["build"]
+    bamba, jamba = (Model(build("causal", kind)) for kind in ("bamba", "jamba"))
+    none = compose_policy(["policy=none"])
+    with pytest.raises(kvlab.InputError, match="forgets its recurrent state"):
+        check_going_on(jamba, make_plan(none, jamba.layout))
+    check_going_on(bamba, make_plan(none, bamba.layout))
+    ids = tokens(12)
+    stepped = step(bamba.hf, ids, kvlab.PagedCache(bamba.hf, none), [8, 3, 1])
+    torch.testing.assert_close(stepped, bamba.hf(ids).logits, atol=1e-4, rtol=0)
