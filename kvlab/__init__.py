@@ -28,6 +28,8 @@ _HOMES = {
     "kvlab.results.load": ["Results", "load"],
     "kvlab.cli.main": ["run"],
     "kvlab.live": ["PagedCache", "apply"],
+    "kvlab.packing": ["PrefixCodec"],
+    "kvlab.prefix.store": ["PrefixStore"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 _MODULES = ["ggml", "mla"]

@@ -28,6 +28,7 @@ from kvlab.models.loading.source import ModelSource
 from kvlab.models.model import Model
 from kvlab.models.paged import LiveCache, Prefill
 from kvlab.models.positions import RopeSwitch
+from kvlab.models.recurrent import recurrent_states
 from kvlab.models.router import applied, route
 from kvlab.policies.basic import UniformPolicy
 from kvlab.policies.plan import Plan, Tables, make_plan
@@ -72,7 +73,7 @@ class PagedCache(LiveCache):
         self.check_whole()
         about = {"model": identity(self.owner, self.layout), "prefill": self.prefill}
         ids = {} if self.ids is None else {_IDS: torch.from_numpy(self.ids)}
-        save_cache(self.batch, user_path(path), about, self.recurrent_states() | ids)
+        save_cache(self.batch, user_path(path), about, recurrent_states(self) | ids)
 
     @classmethod
     def load(cls, path: str | Path, model: Any, policy: Any = None, keep_decoded: bool = False) -> Self:

@@ -61,7 +61,7 @@ class Replier:
 
         def capture(folder: Path, content: Content) -> None:
             writer, exact = TraceWriter(folder, context.layout, content), build_policy({"type": "none"})
-            check_going_on(context.model, make_plan(exact, context.layout))
+            check_going_on(context.model)
             for case in progress(self.cases, "answering unquantized", "context"):
                 drafts = [ask.draft[: ask.new_tokens] for ask in case.asks]
                 for reply, _ in self._replies(make_plan(exact, context.layout), case, drafts, None):

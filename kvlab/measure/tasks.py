@@ -1,6 +1,6 @@
 """Task scores under a plan, each paired with the unquantized model's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pandas as pd
@@ -55,29 +55,38 @@ def answer(context: Context, ledger: Ledger, cases: Cases, batch_size: int = 8) 
     free = {number: case for number, case in enumerate(cases) if isinstance(case, Case)}
     answered: dict[int, tuple[list[Row], pd.DataFrame]] = {}
     if forced:
-        answered |= zip(forced, _in_one_pass(context, ledger, list(forced.values())), strict=True)
+        corpus = Corpus(tuple(prompt.window for prompt in forced.values()), "", independent=True)
+        drift = force_answers(context, ledger, corpus, [prompt.document for prompt in forced.values()])
+        answered |= zip(forced, _lookups(context, forced.values(), drift), strict=True)
     if free:
         context.model.check_head()
         context.model.check_rope(ledger.plan, (case.longest for case in free.values()))
         answered |= zip(free, Replier(context, list(free.values()), batch_size).under(ledger), strict=True)
-    table = pd.DataFrame(
+    rows, drifts = zip(*(answered[at] for at in range(len(cases))), strict=True)
+    return _table(cases, rows), pd.concat([own.assign(window=at) for at, own in enumerate(drifts)], ignore_index=True)
+
+
+def lookup_table(context: Context, prompts: Sequence[Prompt], drift: pd.DataFrame) -> pd.DataFrame:
+    """The tasks table, from the `drift_table` of prompts that were fed with their answers."""
+    return _table(prompts, [rows for rows, _ in _lookups(context, prompts, drift)])
+
+
+def _table(cases: Cases, rows: Sequence[list[Row]]) -> pd.DataFrame:
+    return pd.DataFrame(
         {"window": window, "task": case.task, "length": case.length, "number": number, **row}
         for window, case in enumerate(cases)
-        for number, row in enumerate(answered[window][0])
+        for number, row in enumerate(rows[window])
     )
-    return table, pd.concat([answered[at][1].assign(window=at) for at in range(len(cases))], ignore_index=True)
 
 
 def _hash(cases: Cases) -> str:
     return hash_json([case.identity for case in cases])
 
 
-def _in_one_pass(
-    context: Context, ledger: Ledger, prompts: Sequence[Prompt]
+def _lookups(
+    context: Context, prompts: Iterable[Prompt], drift: pd.DataFrame
 ) -> Iterator[tuple[list[Row], pd.DataFrame]]:
     """Greedy decoding writes an answer exactly when each of its tokens is the likeliest after those before it."""
-    corpus = Corpus(tuple(prompt.window for prompt in prompts), "", independent=True)
-    drift = force_answers(context, ledger, corpus, [prompt.document for prompt in prompts])
     for prompt, (_, tokens) in zip(prompts, drift.groupby("window"), strict=True):
         rows = []
         for question in prompt.questions:

@@ -84,9 +84,9 @@ def gradients_by_age(
     with torch.enable_grad(), _frozen(model), forwards(reruns), model.reading(reader) as arguments:
         hidden = model.body(input_ids=ids[None].to(model.device), **arguments).last_hidden_state[0]
         hidden = hidden[scored.to(hidden.device)]
-        pull = _likelihood_gradient(model, hidden.detach(), seed)
+        pull = likelihood_gradient(model, hidden.detach(), seed)
         if len(rows := signs[scored].nonzero()[:, 0]):
-            margins = _margin_gradient(model, hidden.detach()[rows], ids[scored[rows] + 1])
+            margins = margin_gradient(model, hidden.detach()[rows], ids[scored[rows] + 1])
             pull[rows] += _COPY_WEIGHT * signs[scored[rows], None].to(margins) * margins
         if blocks:  # Llama 4 scales its queries by the cache's count of tokens, so a rerun must find that at 0
             arguments[CACHE_ARGUMENT].reset()
@@ -97,7 +97,7 @@ def gradients_by_age(
     return [{index: LayerSample(*cached[index], k[age], v[age]) for index, k, v in layers} for age in range(len(ages))]
 
 
-def _likelihood_gradient(model: Model, hidden: Tensor, seed: int) -> Tensor:
+def likelihood_gradient(model: Model, hidden: Tensor, seed: int) -> Tensor:
     draws = torch.rand(len(hidden), 1, generator=torch.Generator().manual_seed(seed))
     pulls = []
     for chunk, draw in zip(hidden.split(_CHUNK), draws.split(_CHUNK), strict=True):
@@ -109,22 +109,25 @@ def _likelihood_gradient(model: Model, hidden: Tensor, seed: int) -> Tensor:
     return torch.cat(pulls)
 
 
-def _with_copies(ids: Tensor, seed: int) -> tuple[Tensor, Tensor]:
-    """The window with its spans, and a sign for each position that predicts a copied token, else 0.
+def copied_spans(ids: Tensor, tokens: int, seed: int) -> tuple[Tensor, Tensor]:
+    """At most so many `tokens` of spans out of `ids`, and for each a sign, or 0 where it only leads into its span.
 
-    Random signs keep the positions' gradients from adding up, as drawing the tokens does for the likelihood.
+    Random signs keep the tokens' gradients from adding up, as drawing the tokens does for the likelihood.
     """
-    spans, generator = len(ids) // 4 // _SPAN, torch.Generator().manual_seed(seed)
-    kept, signs = len(ids) - spans * _SPAN, torch.zeros(len(ids))
-    if spans:
-        places = torch.randint(1, kept - _SPAN, (spans, 1), generator=generator) + torch.arange(_SPAN)
-        ids = torch.cat([ids[:kept], ids[places.flatten()]])
-        drawn = torch.randint(2, places.shape, generator=generator) * 2 - 1
-        signs[kept - 1 : -1] = (drawn * (torch.arange(_SPAN) >= _LEAD)).flatten()
-    return ids, signs
+    spans, generator = tokens // _SPAN * (len(ids) > _SPAN + 1), torch.Generator().manual_seed(seed)
+    places = torch.randint(1, max(len(ids) - _SPAN, 2), (spans, 1), generator=generator) + torch.arange(_SPAN)
+    drawn = torch.randint(2, places.shape, generator=generator) * 2 - 1
+    return ids[places.flatten()], (drawn * (torch.arange(_SPAN) >= _LEAD)).flatten()
 
 
-def _margin_gradient(model: Model, hidden: Tensor, right: Tensor) -> Tensor:
+def _with_copies(ids: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+    """The window with its spans, and the sign of the token that each position predicts."""
+    kept = len(ids) - len(ids) // 4 // _SPAN * _SPAN
+    spans, signs = copied_spans(ids[:kept], len(ids) - kept, seed)
+    return torch.cat([ids[:kept], spans]), torch.nn.functional.pad(signs.float(), (kept - 1, 1))
+
+
+def margin_gradient(model: Model, hidden: Tensor, right: Tensor) -> Tensor:
     """Of the log-odds of the `right` tokens, `[tokens]`."""
     pulls = []
     for chunk, own in zip(hidden.split(_CHUNK), right[:, None].split(_CHUNK), strict=True):

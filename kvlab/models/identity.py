@@ -2,9 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from kvlab.errors import require
@@ -14,7 +15,32 @@ from kvlab.models.loading.source import ModelSource
 from kvlab.models.loading.tiny import tiny_model
 
 _PREFIXES = re.compile(r"^((model|transformer|language_model)\.)+")
-_SAMPLE = 1024  # values of each weight
+_SAMPLE, _FEW = 1024, 16  # values of each weight
+
+
+def plain_name(name: str) -> str:
+    """A weight's name without the prefixes that transformers adds and moves as it loads."""
+    return _PREFIXES.sub("", name)
+
+
+def weight_samples(weights: Mapping[str, Any]) -> dict[str, tuple[float, ...]]:
+    """The first values of each matrix, loaded or stored. An offloaded one gives none."""
+    samples = {}
+    for name, weight in weights.items():
+        if len(weight.shape) == 2 and not isinstance(weight, torch.Tensor):
+            samples[plain_name(name)] = weight.checkpoint.read(weight.stored_name, (0, slice(_FEW)))
+        elif len(weight.shape) == 2 and weight.is_floating_point() and not weight.is_meta:
+            samples[plain_name(name)] = weight[0, :_FEW]
+    return {name: tuple(values.float().tolist()) for name, values in samples.items()}
+
+
+def require_samples(weights: Mapping[str, Any], samples: Mapping[str, Sequence[float]], needed: str, what: str) -> None:
+    """Refuse `weights` that lack the one `needed`, or differ from `samples` by more than rounding to 16 bits."""
+    own = weight_samples(weights)
+    require(needed in map(plain_name, weights), f"{what} was fitted on another model: this one has no {needed}.")
+    for name in own.keys() & samples.keys():
+        alike = len(own[name]) == len(samples[name]) and np.allclose(own[name], samples[name], rtol=2**-7, atol=1e-7)
+        require(alike, f"{what} was fitted on another model: this one's {name} differs. Fit one with runner=prefix.")
 
 
 def fingerprint(model: Any) -> str:
@@ -40,10 +66,9 @@ def require_as_saved(model: Any, source: ModelSource) -> None:
         saved: Mapping[str, Any] = tiny_model(source.family, source.seed).state_dict()
     else:
         saved = stored_weights(source.files(), source.trust_remote_code)
-    # transformers adds and moves these prefixes as it loads.
-    by_name = {_PREFIXES.sub("", name): weight for name, weight in saved.items()}
+    by_name = {plain_name(name): weight for name, weight in saved.items()}
     for name, weight in model.named_parameters():
-        other = by_name.get(_PREFIXES.sub("", name))
+        other = by_name.get(plain_name(name))
         if other is not None and other.shape == weight.shape and weight.is_floating_point() and not weight.is_meta:
             values = other if isinstance(other, torch.Tensor) else other.read(torch.float32)
             require(

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 from weakref import ref
 
@@ -18,11 +18,11 @@ from kvlab.cache.store import Indices
 from kvlab.errors import require
 from kvlab.layout import Layer
 from kvlab.models.hooks import Counter, ReaderCache
+from kvlab.models.recurrent import recurrent_layers, recurrent_states, restore_states
 from kvlab.policies.plan import Plan
 from kvlab.policies.schedule import window_start
 
 Prefill = Literal["stored", "exact"]
-_STATES = ("conv", "recurrent")
 
 
 def check_prefill(prefill: str) -> None:
@@ -71,7 +71,7 @@ class LiveCache(ReaderCache):
 
     @property
     def is_recurrent(self) -> bool:
-        return any(self._recurrent_layers(self))
+        return any(recurrent_layers(self))
 
     def reset(self) -> None:
         self.layers = ReaderCache(self.owner.config, self.layout, self.reader).layers
@@ -148,7 +148,7 @@ class LiveCache(ReaderCache):
         slots = min(asked, held) if asked > 0 else held + asked
         require(slots >= 0, f"The cache holds {held} tokens, so it cannot drop {-asked}.")
         self.batch.check_crop(slots)
-        recorded = all(layer.record_past for _, layer in self._recurrent_layers(self))
+        recorded = all(layer.record_past for _, layer in recurrent_layers(self))
         require(
             recorded or slots == held,
             "This model's recurrent layers cannot go back. Call activate_past_recording() before the passes to undo.",
@@ -173,28 +173,14 @@ class LiveCache(ReaderCache):
             own = other.layers[layer.index]
             self.batch.feed(layer.index, *self._all_tokens(layer, own, real))
         self.batch.end()
-        self.restore(self.recurrent_states(other))
-
-    def recurrent_states(self, cache: Any = None) -> dict[str, Tensor]:
-        """What a hybrid model's other layers hold, in this cache or in `cache`, by `layer.kind.number`."""
-        return {
-            f"{index}.{kind}.{number}": state[..., -layer.conv_kernel_size[number] :] if kind == "conv" else state
-            for index, layer in self._recurrent_layers(self if cache is None else cache)
-            for kind in _STATES
-            for number, state in getattr(layer, f"{kind}_states").items()
-            if state is not None
-        }
+        self.restore(recurrent_states(other))
 
     def restore(self, states: Mapping[str, Tensor]) -> None:
         """Bring transformers' side of a new cache in step with `batch`."""
-        for name, state in states.items():
-            index, kind, number = name.split(".")
-            getattr(self, f"update_{kind}_state")(state, int(index), state_idx=int(number))
+        restore_states(self, states, self.batch.real.shape[1])
         for layer in self.layers:
             if isinstance(layer, Counter):
                 layer.count = self.batch.real.shape[1]
-            if hasattr(layer, "cumulative_length_linear"):
-                layer.cumulative_length_linear.fill_(self.batch.real.shape[1])
 
     def _all_tokens(self, layer: Layer, own: Any, real: Tensor) -> list[Tensor]:
         """Another cache's keys and values, with zeros for those that have left a sliding window."""
@@ -216,7 +202,3 @@ class LiveCache(ReaderCache):
 
     def _new_reader(self) -> LiveReader:
         return LiveReader(self.batch, sys.maxsize if self.prefill == "exact" else 0)
-
-    @staticmethod
-    def _recurrent_layers(cache: Any) -> Iterator[tuple[int, Any]]:
-        return ((index, layer) for index, layer in enumerate(cache.layers) if hasattr(layer, "conv_states"))

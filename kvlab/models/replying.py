@@ -13,7 +13,8 @@ from kvlab.models.linears import fast_linears
 from kvlab.models.model import Model
 from kvlab.models.paged import LiveCache
 from kvlab.models.router import route
-from kvlab.policies.plan import Plan
+from kvlab.policies.plan import make_plan
+from kvlab.policies.registry import build_policy
 
 _CHUNK = 128  # tokens whose logits exist at once
 
@@ -49,15 +50,16 @@ def feed(model: Model, cache: LiveCache, rows: Sequence[Sequence[int]]) -> Tenso
     return output.last_hidden_state
 
 
-def check_going_on(model: Model, exact: Plan) -> None:
+def check_going_on(model: Model) -> None:
     """Refuse a model that drops its recurrent state when a later pass has several tokens, as Jamba does."""
+    exact = make_plan(build_policy({"type": "none"}), model.layout)
     if (cache := LiveCache(model.hf, exact)).is_recurrent:
         whole = feed(model, LiveCache(model.hf, exact), [range(8)])[:, 4:].float()
         feed(model, cache, [range(4)])
         require(
             (feed(model, cache, [range(4, 8)]).float() - whole).norm() <= 0.05 * whole.norm(),
             f"This '{model.hf.config.model_type}' model forgets its recurrent state when several tokens follow a "
-            "cache. Use tasks.names=[passkey,key_value], which take one pass.",
+            "cache, so it can only be scored in one pass, as by runner=retrieval.",
         )
 
 

@@ -29,6 +29,7 @@ CHECKS = tuple(flag for flag in ANSWER_FLAGS if flag not in SCORES + _LOOPS)  # 
 _RETRIEVAL = _starting("exact_match", "answer_logprob")
 _SEARCH_BITS = ("budget_bits", "predicted_bits", "task_bits")
 _SEARCH = (*_SEARCH_BITS, "budget_met", "predicted_kl", "held_out_kl", "held_out_drop")
+_TIMES = ("pack_seconds", "unpack_seconds", "prefill_seconds")
 # The numeric columns of the summary that each runner can fill, beside `seconds`.
 COLUMNS = {
     "evaluate": _EVALUATE,
@@ -36,6 +37,17 @@ COLUMNS = {
     "retrieval": (*_SIZES, *_DRIFT, *SCORES, *_RETRIEVAL),
     "generate": (*_SIZES, *_DRIFT, "same_text", "first_difference", "agreement", "repetition", "repetition_ref"),
     "search": (*_EVALUATE, *SCORES, *_SEARCH),
+    "prefix": (
+        *_DRIFT,
+        *_starting("ppl"),
+        *SCORES,
+        *_TIMES,
+        "bits_per_value",
+        "table_bytes",
+        "task_bits",
+        "predicted_bits",
+        "budget_met",
+    ),
     "weights": (*_DRIFT, *_starting("ppl"), "weight_bits", "weight_bytes"),
     "explain": ("bits_per_value", "table_bytes", "declared"),
     "sensitivity": ("rank_correlation",),

@@ -19,7 +19,7 @@ from kvlab.measure.calibration import check_user_codecs
 from kvlab.measure.context import Context, corpus_hash
 from kvlab.measure.evaluation import evaluate
 from kvlab.measure.outcome import Outcome
-from kvlab.models.configs import context_length
+from kvlab.measure.recall import MOST_SAMPLES, Recall
 from kvlab.options import Count, Positive
 from kvlab.policies.engines import llamacpp, vllm
 from kvlab.policies.plan import Plan, make_plan
@@ -28,7 +28,6 @@ from kvlab.policies.registry import policy_spec
 from kvlab.search.budget import BitCounter, Target
 from kvlab.search.design import Designer
 from kvlab.search.menu import candidates, entropy_codecs, fixed_codecs, screen
-from kvlab.search.recall import Recall
 from kvlab.search.selector import Entry, Selector
 from kvlab.search.study import Study, split_windows
 from kvlab.search.summary import comparison, entry_table, notes
@@ -38,7 +37,6 @@ _ENGINES = {"llamacpp": llamacpp.candidates, "vllm": vllm.candidates}
 _SHORTEST_WINDOW = 64
 # Entropy-coded sizes differ by about 3% between windows, and run as much higher far from the fitting text.
 _BITS_MARGIN, _KL_MARGIN = 0.08, 0.1
-_SHORTEST_RECALL, _MOST_SAMPLES = 512, 2000
 _CHECK_SAMPLES, _BUDGET_SAMPLES = 6, 16
 
 
@@ -57,7 +55,7 @@ class Search(Runner):
     task_drop: Annotated[Positive, Field(lt=1)] | None = None
     check_tasks: bool = True  # give the winner a short recall check
     task_length: Annotated[Count, Field(le=MAX_LENGTH)] | None = None  # by default data.window, and at least 512
-    task_samples: Annotated[Count, Field(le=_MOST_SAMPLES)] | None = None
+    task_samples: Annotated[Count, Field(le=MOST_SAMPLES)] | None = None
 
     def __post_init__(self) -> None:
         budgets = [self.bits, self.kl, self.task_drop]
@@ -157,9 +155,8 @@ class Search(Runner):
         return context if self.task_drop is None else context.with_mix()
 
     def _recall(self, context: Context) -> Recall:
-        usual = min(max(context.settings.data.window, _SHORTEST_RECALL), context_length(context.config) or MAX_LENGTH)
-        samples = _CHECK_SAMPLES if self.task_drop is None else _BUDGET_SAMPLES
-        return Recall(self.task_length or usual, self.task_samples or samples)
+        usual = Recall.usual(context, self.task_samples or (_BUDGET_SAMPLES if self.task_drop else _CHECK_SAMPLES))
+        return replace(usual, length=self.task_length or usual.length)
 
     def _allows(self, plan: Plan) -> bool:
         return self.space == "all" or all(stage.codec.traits.fixed_rate for _, stage in plan.stages())

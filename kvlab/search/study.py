@@ -8,11 +8,11 @@ from kvlab.data.windows import Corpus, Window
 from kvlab.files.disk import hash_json
 from kvlab.measure.context import Context
 from kvlab.measure.drift import measure_drift
+from kvlab.measure.recall import Recall
 from kvlab.policies.plan import Plan
 from kvlab.policies.registry import policy_spec
 from kvlab.search.gradients import CalibrationGradients
 from kvlab.search.pricing import Pricer
-from kvlab.search.recall import Recall
 
 
 class Study:

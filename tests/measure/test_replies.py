@@ -21,7 +21,6 @@ from kvlab.models.loading.source import ModelSource
 from kvlab.models.loading.tiny import tiny_tokenizer
 from kvlab.models.model import Model
 from kvlab.models.replying import check_going_on
-from kvlab.policies.plan import make_plan
 from kvlab.tasks import needles
 from kvlab.tasks.cases import Ask, Case
 from kvlab.tasks.loops import loops
@@ -165,8 +164,8 @@ def test_a_hybrid_goes_on_from_its_cache_rightly_or_is_refused():
     bamba, jamba = (Model(build("causal", kind)) for kind in ("bamba", "jamba"))
     none = compose_policy(["policy=none"])
     with pytest.raises(kvlab.InputError, match="forgets its recurrent state"):
-        check_going_on(jamba, make_plan(none, jamba.layout))
-    check_going_on(bamba, make_plan(none, bamba.layout))
+        check_going_on(jamba)
+    check_going_on(bamba)
     ids = tokens(12)
     stepped = step(bamba.hf, ids, kvlab.PagedCache(bamba.hf, none), [8, 3, 1])
     torch.testing.assert_close(stepped, bamba.hf(ids).logits, atol=1e-4, rtol=0)

@@ -10,10 +10,10 @@ from kvlab.config.compose import Composer
 from kvlab.config.sweep import expand
 from kvlab.data.public import builtin_text
 from kvlab.files.yaml import read_yaml
+from kvlab.measure import recall
 from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 from kvlab.policies.basic import UniformPolicy
 from kvlab.runners import search as module
-from kvlab.search import recall
 from tests.models.oracle import step
 
 pytestmark = pytest.mark.usefixtures("no_plots")

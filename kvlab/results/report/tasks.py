@@ -12,7 +12,7 @@ from kvlab.results.ranking import Ranking, Row
 
 UNQUANTIZED = "unquantized"
 _MOST_JOBS, _MOST_PROMPTS, _PROMPT_LETTERS, _OUTPUT_LETTERS = 8, 6, 200, 400
-_ONE_PASS = ("retrieval", "search")  # runners that score answers without writing them
+_ONE_PASS = ("retrieval", "search", "prefix")  # runners that score answers without writing them
 _RATES = {
     "json_valid": "valid JSON",
     "tool_match": "right tool",

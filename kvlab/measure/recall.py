@@ -1,4 +1,4 @@
-"""The lookups by which a search judges recall: some to choose on, and others to score the winner."""
+"""The lookups by which a search or a fit judges recall: some to choose on, and others to score the result."""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,6 +12,7 @@ from kvlab.cache.accounting import Ledger
 from kvlab.errors import require
 from kvlab.measure.context import Context
 from kvlab.measure.tasks import answer
+from kvlab.models.configs import context_length
 from kvlab.policies.plan import Plan, make_plan
 from kvlab.policies.registry import build_policy
 from kvlab.results.answers import summarize_answers
@@ -20,6 +21,7 @@ from kvlab.tasks import needles
 _DEPTHS = (0.1, 0.5, 0.9)
 _TOKENS_A_LOOKUP, _MOST_LOOKUPS = 128, 12  # at each depth
 _FEWEST_FOUND = 0.3
+_SHORTEST, MOST_SAMPLES = 512, 2000
 _LONGER = "Raise search.task_length."
 
 Use = Literal["choosing", "scored"]
@@ -31,6 +33,11 @@ class Recall:
 
     length: int
     samples: int
+
+    @classmethod
+    def usual(cls, context: Context, samples: int) -> "Recall":
+        length = max(context.settings.data.window, _SHORTEST)
+        return cls(min(length, context_length(context.config) or length), samples)
 
     def prompts(self, context: Context, use: Use) -> list[needles.Prompt]:
         lookups, seed = min(max(self.length // _TOKENS_A_LOOKUP, 1), _MOST_LOOKUPS), context.settings.calibration.seed
@@ -45,19 +52,13 @@ class Recall:
         require(
             found >= _FEWEST_FOUND,
             f"The unquantized model finds only {found:.0%} of lookups at {self.length} tokens, too few to choose a "
-            "policy by. Lower search.task_length, or use search.kl.",
+            "policy by. Use shorter prompts, or a budget of KL.",
         )
 
     def held_out_drop(self, context: Context, plan: Plan) -> float:
-        """The drop in answers found, or in the right answers' mean probability if that is more.
-
-        A few hundred answers alone would choose the luckiest. NaN if a codec is unread.
-        """
+        """NaN if a codec is unread."""
         table, ledger = self._table(context, plan, "choosing")
-        if ledger.unread:
-            return math.nan
-        chances = np.exp(table["answer_logprob_ref"]) - np.exp(table["answer_logprob"])
-        return float(max((table["score_ref"] - table["score"]).mean(), chances.mean(), 0))
+        return math.nan if ledger.unread else choosing_loss(table)
 
     def score(self, context: Context, plan: Plan) -> tuple[dict[str, Any], pd.DataFrame]:
         """The summary's task columns, and the tasks table."""
@@ -68,3 +69,12 @@ class Recall:
     def _table(self, context: Context, plan: Plan, use: Use) -> tuple[pd.DataFrame, Ledger]:
         ledger = Ledger(plan)
         return answer(context, ledger, self.prompts(context, use))[0], ledger
+
+
+def choosing_loss(table: pd.DataFrame) -> float:
+    """The drop in answers found, or in the right answers' mean probability if that is more.
+
+    Choosing the smallest cache by a few hundred answers alone would choose the luckiest.
+    """
+    chances = np.exp(table["answer_logprob_ref"]) - np.exp(table["answer_logprob"])
+    return float(max((table["score_ref"] - table["score"]).mean(), chances.mean(), 0))

@@ -1,0 +1,110 @@
+"""Other ways to store a prefix: an engine's cache type, lossless compression, and one transform across all layers."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvlab.attention.readers import store_layer
+from kvlab.errors import require
+from kvlab.layout import Layer
+from kvlab.measure.prefixes import Method
+from kvlab.numerics.casts import saturate
+from kvlab.policies.plan import Plan
+from kvlab.prefix.codec import Prefix
+from kvlab.prefix.fit import Sample
+from kvlab.prefix.layers import from_vectors, to_vectors, width
+
+_ID_BYTES, _EXACT_BYTES = 4, 2
+_MOST_COMPONENTS = 4096
+
+
+def _besides(prefix: Prefix) -> int:
+    return _ID_BYTES * len(prefix.ids) + sum(state.nbytes for state in prefix.states.values())
+
+
+def _deflated(x: Tensor) -> int:
+    """The size under DEFLATE, with the first bytes of all numbers together, then the second, and so on."""
+    planes = x.cpu().contiguous().view(-1, 1).view(torch.uint8).numpy().T
+    return len(zlib.compress(np.ascontiguousarray(planes).data, 1))
+
+
+def _sized(pack: object) -> Method:
+    """`pack` gives a size and the prefix as it would come back. It writes no file, so it is not timed."""
+    return Method(pack, lambda packed: packed[0], lambda packed: packed[1], timed=False)  # type: ignore[arg-type]
+
+
+def as_file(plan: Plan) -> Method:
+    """The bytes that a policy's codecs write for every token."""
+    whole = plan.policy.stores_at_once and all(group.stages for group in plan.all_groups())
+    require(whole and not plan.undoes_rope, "it must store each token at once, as an engine's cache type does.")
+
+    def pack(prefix: Prefix) -> tuple[int, Prefix]:
+        size, layers = float(_besides(prefix)), []
+        for layer, (k, v) in zip(plan.layout.cached, prefix.layers, strict=True):
+            (view,), groups = store_layer(plan, layer.index, k[None], v[None], None)
+            size += sum(float((own[-1].payload_bytes + own[-1].metadata_bytes).double().sum()) for _, own in groups)
+            layers.append((view.keys.values[0], view.values.values[0]))
+        return round(size), replace(prefix, layers=layers)
+
+    return _sized(pack)
+
+
+def lossless() -> Method:
+    """DEFLATE on the cache in 16 bits."""
+
+    def pack(prefix: Prefix) -> tuple[int, Prefix]:
+        dtype = prefix.layers[0][0].dtype
+        narrow = [[x if dtype.itemsize == 2 else saturate(x) for x in pair] for pair in prefix.layers]
+        size = _besides(prefix) + sum(_deflated(x) for pair in narrow for x in pair)
+        return size, replace(prefix, layers=[(k.to(dtype), v.to(dtype)) for k, v in narrow])
+
+    return _sized(pack)
+
+
+@dataclass(frozen=True)
+class Components:
+    """KVTC's outline: principal components of a token's keys, before RoPE, and values in all layers; then DEFLATE."""
+
+    layers: Sequence[Layer]
+    mean: Tensor  # [values of a token]
+    basis: Tensor  # [values of a token, components]
+
+    @classmethod
+    def fit(cls, layers: Sequence[Layer], samples: Sequence[Sample], bits: float) -> "Components":
+        """By two rounds of subspace iteration. A token of so many `bits` a value pays for few components."""
+        require(all(layer.window is None for layer in layers), "its layers do not all hold the same tokens.")
+
+        def windows() -> Iterator[Tensor]:
+            return (torch.cat([sample.read(number)[0] for number in range(len(layers))], 1) for sample in samples)
+
+        mean = torch.stack([x.mean(0) for x in windows()]).mean(0)
+        count = max(min(len(mean), round(bits * len(mean) / 2), _MOST_COMPONENTS), 1)
+        basis = torch.randn(len(mean), count, generator=torch.Generator().manual_seed(0))
+        for last in (False, True):
+            product = sum(((x - mean).T @ ((x - mean) @ basis) for x in windows()), torch.zeros(()))
+            basis = torch.linalg.svd(product, full_matrices=False).U if last else torch.linalg.qr(product).Q
+        return cls(layers, mean, basis.half().float())
+
+    @property
+    def nbytes(self) -> int:
+        return self.mean.nbytes + self.basis.nbytes // 2
+
+    def method(self, step: float) -> Method:
+        """One step for every coefficient. The first token stays exact."""
+
+        def pack(prefix: Prefix) -> tuple[int, Prefix]:
+            tokens, dtype = len(prefix.ids), prefix.layers[0][0].dtype
+            pairs = zip(self.layers, prefix.layers, strict=True)
+            x = torch.cat([to_vectors(layer, k, v, tokens).cpu() for layer, (k, v) in pairs], 1)
+            codes = ((x[1:] - self.mean) @ self.basis / step).round().clamp(-(2**14), 2**14 - 1)
+            x[1:] = codes * step @ self.basis.T + self.mean
+            folded = (2 * codes.abs() - (codes < 0).float()).to(torch.int16).T  # small codes leave a byte empty
+            parts = zip(self.layers, x.split(list(map(width, self.layers)), 1), strict=True)
+            size = _besides(prefix) + _EXACT_BYTES * x.shape[1] + _deflated(folded)
+            return size, replace(prefix, layers=[from_vectors(layer, part, tokens, dtype) for layer, part in parts])
+
+        return _sized(pack)

@@ -1,0 +1,120 @@
+"""Prefixes in and out of transformers' own cache, and running a model from one."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from kvlab.errors import require
+from kvlab.layout import Layer
+from kvlab.models.configs import CACHE_ARGUMENT
+from kvlab.models.gradients import copied_spans, likelihood_gradient, margin_gradient
+from kvlab.models.hooks import HookedCache
+from kvlab.models.identity import plain_name, weight_samples
+from kvlab.models.linears import fast_linears
+from kvlab.models.model import Model
+from kvlab.models.positions import RopeSwitch, forget_longer_sequences
+from kvlab.models.recurrent import STATES, recurrent_layers, recurrent_states, restore_states
+from kvlab.prefix.codec import Origin, Prefix
+from kvlab.prefix.format import UNSOUND
+from kvlab.prefix.layers import held
+
+_COPIED = 3  # times as many tokens as the continuation has
+
+
+def origin_of(model: Model) -> Origin:
+    embeddings = model.hf.get_input_embeddings().weight
+    name = next(name for name, weight in model.hf.named_parameters() if weight is embeddings)
+    origin = Origin(model.layout.cached, plain_name(name), weight_samples(dict(model.hf.named_parameters())))
+    if (switch := RopeSwitch.of(model.hf.config)) and model.length > switch.length:
+        require(
+            not switch.dynamic, f"Past {switch.length} tokens, each length has a RoPE of its own. Lower data.window."
+        )
+        return replace(origin, shortest=switch.length + 1)
+    return replace(origin, longest=switch.length) if switch else origin
+
+
+def read_cache(cache: Any, token_ids: Any, layers: tuple[Layer, ...]) -> Prefix:
+    plain = isinstance(cache, DynamicCache) and not isinstance(cache, HookedCache)
+    require(plain, f"A prefix is packed from a transformers DynamicCache, not a {type(cache).__name__}.")
+    ids = torch.as_tensor(token_ids)
+    ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
+    require(
+        ids.ndim == 1 and len(ids) and not ids.is_floating_point(),
+        f"token_ids must be whole numbers, [tokens] or [1, tokens], not {ids.dtype} {list(ids.shape)}.",
+    )
+    pairs = []
+    for layer in layers:
+        own = cache.layers[layer.index] if layer.index < len(cache.layers) else None
+        tokens = own.get_seq_length() if hasattr(own, "keys") and own is not None else 0
+        require(
+            own is not None and tokens == len(ids),
+            f"Layer {layer.index} of the cache has seen {tokens} tokens, and there are {len(ids)} token ids. "
+            "After generate, the cache lacks the last one.",
+        )
+        assert own is not None
+        require(len(own.keys) == 1, f"The cache holds {len(own.keys)} sequences. Pack one at a time, without padding.")
+        k, v = (x[0, :, max(x.shape[2] - held(layer, tokens), 0) :].detach() for x in (own.keys, own.values))
+        shapes = [(layer.kv_heads, held(layer, tokens), channels) for channels in (layer.k_channels, layer.v_channels)]
+        require([k.shape, v.shape] == shapes, f"Layer {layer.index} of the cache has other sizes than this model's.")
+        pairs.append((k, v))
+    return Prefix(ids.long(), pairs, {name: state.detach().clone() for name, state in recurrent_states(cache).items()})
+
+
+def make_cache(config: Any, layers: tuple[Layer, ...], prefix: Prefix, devices: Mapping[int, torch.device]) -> Any:
+    """`devices` has each layer's, where that is not where `prefix` lies."""
+    cache, tokens = DynamicCache(config=config), len(prefix.ids)
+    for layer, pair in zip(layers, prefix.layers, strict=True):
+        k, v = (x[None].to(devices.get(layer.index, x.device)) for x in pair)
+        cache.update(k, v, layer.index)
+        if hasattr(own := cache.layers[layer.index], "cumulative_length"):
+            own.cumulative_length = tokens
+    places = {f"{index}.{kind}" for index, _ in recurrent_layers(cache) for kind in STATES}
+    require(all(re.sub(r"\.\d$", "", name) in places for name in prefix.states), UNSOUND)
+    moved = {name: x.to(devices.get(int(name.partition(".")[0]), x.device)) for name, x in prefix.states.items()}
+    restore_states(cache, moved, tokens)
+    return cache
+
+
+def _run(model: Model, cache: Any, ids: Tensor, start: int = 0) -> Tensor:
+    inputs = {"input_ids": ids, "position_ids": torch.arange(len(ids)) + start}
+    inputs = {name: x[None].to(model.device) for name, x in inputs.items()}
+    with fast_linears(model.hf):
+        output = model.body(**inputs, use_cache=True, **{CACHE_ARGUMENT: cache})
+    return output.last_hidden_state[0]
+
+
+def prefill(model: Model, ids: Tensor) -> Prefix:
+    """With the model's own attention."""
+    forget_longer_sequences(model.hf, model.device)
+    _run(model, cache := DynamicCache(config=model.hf.config), ids)
+    return read_cache(cache, ids, model.layout.cached)
+
+
+def resume(model: Model, prefix: Prefix, ids: Tensor, devices: Mapping[int, torch.device]) -> Tensor:
+    """The final hidden states, `[tokens, width]`, of `ids` after `prefix`."""
+    return _run(model, make_cache(model.hf.config, model.layout.cached, prefix, devices), ids, len(prefix.ids))
+
+
+def prefix_gradients(
+    model: Model, prefix: Prefix, after: Tensor, seed: int, copying: bool, devices: Mapping[int, torch.device]
+) -> list[Prefix]:
+    """Of the likelihood of tokens drawn along `after`, and with `copying` of the margins of spans out of `prefix`."""
+    leaves = [x.detach().requires_grad_() for pair in prefix.layers for x in pair]
+    tracked = replace(prefix, layers=list(zip(leaves[::2], leaves[1::2], strict=True)))
+    spans, signs = copied_spans(prefix.ids, _COPIED * len(after) * copying, seed)
+    gradients = []
+    for ids in (after, spans[:-1])[: 1 + bool(len(spans))]:
+        with torch.enable_grad():
+            hidden = resume(model, tracked, ids, devices)
+            if ids is after:
+                pull = likelihood_gradient(model, hidden.detach(), seed)
+            else:
+                pull = margin_gradient(model, hidden.detach(), spans[1:]) * signs[1:, None].to(hidden)
+            own = torch.autograd.grad(hidden, leaves, pull, materialize_grads=True)
+        gradients.append(replace(prefix, layers=list(zip(own[::2], own[1::2], strict=True))))
+    return gradients

@@ -1,0 +1,1 @@
+"""Stored prefixes: a whole cache of one sequence, packed for disk or main memory."""

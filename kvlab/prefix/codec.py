@@ -1,0 +1,217 @@
+"""A fitted prefix codec: its file, and packing and unpacking plain tensors."""
+
+import json
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from kvlab.errors import explained, require
+from kvlab.files.disk import atomic, hash_json
+from kvlab.files.tensors import checksum, read_safetensors
+from kvlab.layout import Layer
+from kvlab.options import build
+from kvlab.prefix.format import UNSOUND, Packed
+from kvlab.prefix.layers import Inputs, LayerTables, from_vectors, held, source_of, to_vectors, width
+from kvlab.prefix.rans import Block, Coder
+
+FORMAT_VERSION = "1"
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """One sequence's cache. Each layer's keys and values, `[heads, tokens, channels]`, end with its last token."""
+
+    ids: Tensor  # [tokens]
+    layers: Sequence[tuple[Tensor, Tensor]]
+    states: dict[str, Tensor] = field(default_factory=dict)  # of a hybrid model's other layers
+    slot: tuple[int, ...] = ()  # where llama-server held it, if it came from there
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The model that a codec is for."""
+
+    layers: tuple[Layer, ...]  # those with a cache of their own
+    embedding: str  # the name of its weight
+    samples: dict[str, tuple[float, ...]]  # a few values of each weight, which hold in any dtype
+    shortest: int = 1  # the lengths at which its RoPE is that of `layers`
+    longest: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Tables:
+    origin: Origin
+    layers: tuple[LayerTables, ...]
+    counts: Tensor  # the entropy coder's frequencies
+
+    def with_step(self, step: float) -> Self:
+        return replace(self, layers=tuple(own.with_step(step) for own in self.layers))
+
+    @cached_property
+    def coder(self) -> Coder:
+        return Coder(self.counts.numpy(), [own.base.cpu().numpy() for own in self.layers])
+
+    @cached_property
+    def _contents(self) -> tuple[str, dict[str, Tensor]]:
+        named = {f"{at}.{name}": x for at, own in enumerate(self.layers) for name, x in own.tensors().items()}
+        tensors = {name: x.cpu().contiguous() for name, x in {**named, "counts": self.counts}.items()}
+        return json.dumps(asdict(self.origin)), tensors
+
+    @cached_property
+    def hashes(self) -> tuple[bytes, bytes]:
+        """Of the codec and of its model, as a packed prefix holds them."""
+        return bytes.fromhex(checksum(*self._contents))[:16], bytes.fromhex(hash_json(self.origin.samples))[:16]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in self._contents[1].values())
+
+    def save(self, path: Path) -> None:
+        origin, tensors = self._contents
+        with atomic(path) as draft:
+            save_file(tensors, draft, {"prefix_codec": FORMAT_VERSION, "origin": origin, "hash": self.hashes[0].hex()})
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        tensors, metadata = read_safetensors(path)
+        version = metadata.get("prefix_codec")
+        require(version, f"{path} is not a prefix codec. Fit one with runner=prefix.")
+        require(version == FORMAT_VERSION, f"{path} has version {version}, and this kvlab reads {FORMAT_VERSION}.")
+        whole = checksum(metadata.get("origin", ""), tensors)[:32] == metadata.get("hash")
+        require(whole, f"{path} is damaged: its checksum does not match. Copy it again.")
+        with explained(f"{path} is damaged: "):
+            origin = build(Origin, json.loads(metadata["origin"]), "")
+        names = [each.name for each in fields(LayerTables)]
+        layers = (LayerTables(*(tensors[f"{at}.{name}"] for name in names)) for at in range(len(origin.layers)))
+        return cls(origin, tuple(layers), tensors["counts"])
+
+
+class Packer:
+    """Computes on the device of `embeddings`, `[vocabulary, hidden]`."""
+
+    def __init__(self, tables: Tables, embeddings: Tensor) -> None:
+        self.tables, self.embeddings, self.layers = tables, embeddings.detach(), tables.origin.layers
+        self._own = [own.to(embeddings.device) for own in tables.layers]
+
+    @torch.no_grad()
+    def pack(self, prefix: Prefix, base: bytes | None = None) -> bytes:
+        """The tokens that `base` holds keep their codes, so they gain no error."""
+        ids, tokens = prefix.ids.cpu(), len(prefix.ids)
+        self._check_ids(ids)
+        old = None if base is None else self.open(base)
+        start = 1 if old is None else len(old.ids)
+        require(
+            old is None or np.array_equal(ids[:start], old.ids),
+            "These tokens do not begin with those of `base`. Pack them without it.",
+        )
+        blocks: list[Block] = []
+
+        def code(number: int, guess: Tensor) -> Block:
+            k, v = (x[:, x.shape[1] - len(guess) :].to(guess.device) for x in prefix.layers[number])
+            blocks.append(self._own[number].quantize(to_vectors(self.layers[number], k, v, tokens), guess))
+            return blocks[-1]
+
+        self._chain(ids, start, torch.float32, code, lambda number, x: None)
+        if old is None:
+            first = self._first_token(prefix)
+        else:
+            first = self._first_vectors(old)
+            pairs = zip(self._blocks(old, start), blocks, self._coded(tokens), strict=True)
+            blocks = [_joined(earlier, later, count) for earlier, later, count in pairs]
+        kept = [x for layer, x in zip(self.layers, first, strict=True) if held(layer, tokens) == tokens]
+        streams, dtype = self.tables.coder.encode(blocks, tokens - 1), prefix.layers[0][0].dtype
+        exact = torch.cat([first[0][:0], *kept])
+        return Packed(*self.tables.hashes, ids.numpy(), streams, exact, dtype, prefix.states, prefix.slot).to_bytes()
+
+    @torch.no_grad()
+    def unpack(self, data: bytes, tokens: int | None = None, compute: torch.dtype = torch.float32) -> Prefix:
+        """The first so many tokens, or all. The products are taken in `compute`."""
+        packed = self.open(data)
+        count = len(packed.ids) if tokens is None else operator.index(tokens)
+        require(1 <= count <= len(packed.ids), f"tokens must be from 1 to the {len(packed.ids)} packed, not {count}.")
+        require(
+            count == len(packed.ids) or self.can_cut(packed),
+            "This prefix can only be unpacked whole: its sliding or recurrent layers hold only what its end needs.",
+        )
+        ids, first, layers = torch.from_numpy(packed.ids[:count]), self._first_vectors(packed), []
+        self._check_ids(ids)
+        blocks = self._blocks(packed, count)
+
+        def keep(number: int, x: Tensor) -> None:
+            whole = torch.cat([first[number].view(-1, x.shape[1]).float().to(x.device), x])
+            layers.append(from_vectors(self.layers[number], whole, count, packed.dtype))
+
+        self._chain(ids, 1, compute, lambda number, guess: blocks[number], keep)
+        return Prefix(ids, layers, packed.states, packed.slot)
+
+    def open(self, data: bytes) -> Packed:
+        packed, (codec, model) = Packed.from_bytes(data), self.tables.hashes
+        require(packed.model == model, "This prefix was packed for another model. Use that model and its codec.")
+        require(packed.codec == codec, "This prefix was packed by another codec of this model. Load that one.")
+        return packed
+
+    def can_cut(self, packed: Packed) -> bool:
+        return not packed.states and all(held(layer, len(packed.ids)) == len(packed.ids) for layer in self.layers)
+
+    def _check_ids(self, ids: Tensor) -> None:
+        origin, vocabulary = self.tables.origin, len(self.embeddings)
+        require(0 <= ids.min() <= ids.max() < vocabulary, f"Token ids must be from 0 to {vocabulary - 1}.")
+        require(
+            origin.shortest <= len(ids) <= (origin.longest or len(ids)),
+            f"At {len(ids)} tokens this model's RoPE has other frequencies than those that the codec was fitted for. "
+            "Fit one with a data.window of about that length.",
+        )
+
+    def _coded(self, tokens: int, start: int = 1) -> list[int]:
+        """How many of the tokens from `start` on each layer holds."""
+        return [min(held(layer, tokens), tokens - start) for layer in self.layers]
+
+    def _blocks(self, packed: Packed, tokens: int) -> list[Block]:
+        streams = replace(packed.streams, lengths=packed.streams.lengths[: tokens - 1])
+        return self.tables.coder.decode(streams, self._coded(tokens))
+
+    def _chain(
+        self,
+        ids: Tensor,
+        start: int,
+        dtype: torch.dtype,
+        code: Callable[[int, Tensor], Block],
+        keep: Callable[[int, Tensor], None],
+    ) -> None:
+        """Take the tokens from `start` on through the layers. `code` gives a block, and `keep` gets it decoded."""
+        distinct, index = ids[start:].to(self.embeddings.device).unique(return_inverse=True)
+        embeddings, decoded = self.embeddings[distinct].to(dtype), {}
+        sources = [source_of(self.layers, number) for number in range(len(self.layers))]
+        for number, (own, count) in enumerate(zip(self._own, self._coded(len(ids), start), strict=True)):
+            source = embeddings.new_empty(count, 0) if sources[number] is None else decoded[sources[number]]
+            guess = own.guess(Inputs(embeddings, index[len(index) - count :], source[len(source) - count :]))
+            keep(number, x := own.restore(code(number, guess), guess))
+            decoded = {at: each for at, each in {**decoded, number: x}.items() if at in sources[number + 1 :]}
+
+    def _first_token(self, prefix: Prefix) -> list[Tensor]:
+        """Its vector in each layer, in 16 bits where they can hold it."""
+        pairs, dtype = zip(self.layers, prefix.layers, strict=True), prefix.layers[0][0].dtype
+        vectors = torch.cat([to_vectors(layer, k[:, :1], v[:, :1], 1)[0].cpu() for layer, (k, v) in pairs])
+        require(vectors.isfinite().all(), "The cache holds NaN or inf.")
+        narrow = vectors.to(dtype if dtype.itemsize == 2 else torch.float16)
+        return list((narrow if narrow.isfinite().all() else vectors).split(list(map(width, self.layers))))
+
+    def _first_vectors(self, packed: Packed) -> list[Tensor]:
+        """Empty for a layer that has dropped the first token."""
+        sizes = [width(layer) * (held(layer, len(packed.ids)) == len(packed.ids)) for layer in self.layers]
+        require(sum(sizes) == len(packed.first), UNSOUND)
+        return list(packed.first.split(sizes))
+
+
+def _joined(earlier: Block, later: Block, count: int) -> Block:
+    """The last `count` tokens of the two."""
+    pairs = zip(vars(earlier).values(), vars(later).values(), strict=True)
+    return Block(*(x[..., x.shape[-1] - count :] for x in (np.concatenate(pair, -1) for pair in pairs)))

@@ -1,0 +1,168 @@
+"""Fitting a prefix codec a layer at a time. Samples wait on disk, and only one window's layer is in memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from kvlab.files.tensors import open_safetensors
+from kvlab.layout import Layer
+from kvlab.numerics.casts import saturate
+from kvlab.prefix import rans
+from kvlab.prefix.codec import Origin, Prefix, Tables
+from kvlab.prefix.layers import UNIT_CLASS, Inputs, LayerTables, source_of, to_vectors
+
+# A weaker ridge lets a decoder's rounding grow from layer to layer. Few tokens for their features need a stronger one.
+_RIDGE, _SCARCE_RIDGE, _CLUE_RIDGE = 1e-3, 0.03, 1e-4
+_PRIOR = 50  # symbols of a Student's t that each class starts with
+_TINY = 1e-24
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A calibration prefix on disk, less its first token, with the gradients of one or more losses."""
+
+    path: Path
+    ids: Tensor
+    sizes: Tensor  # [losses]: the mean norm of a token's gradient
+
+    @classmethod
+    def write(cls, path: Path, layers: Sequence[Layer], prefix: Prefix, gradients: Sequence[Prefix]) -> Self:
+        tensors, tokens = {}, len(prefix.ids)
+        for number, layer in enumerate(layers):
+            x, *pulls = (to_vectors(layer, *own.layers[number], tokens)[1 - tokens :] for own in (prefix, *gradients))
+            tensors |= {f"x{number}": x.cpu(), f"g{number}": torch.stack(pulls).bfloat16().cpu()}
+        save_file(tensors, path)
+        norms = [tensors[f"g{number}"].float().norm(dim=2).mean(1) for number in range(len(layers))]
+        return cls(path, prefix.ids.cpu(), torch.stack(norms).mean(0))
+
+    def read(self, number: int) -> tuple[Tensor, Tensor]:
+        """A layer's vectors, `[tokens, width]`, and their gradients, `[losses, tokens, width]`."""
+        with open_safetensors(self.path) as file:
+            return file.get_tensor(f"x{number}"), file.get_tensor(f"g{number}")
+
+
+@dataclass(frozen=True)
+class _Window:
+    inputs: Inputs
+    x: Tensor  # [tokens, width]
+    gradient: Tensor
+
+
+@dataclass(frozen=True)
+class _LayerSamples:
+    """Reads one layer of each sample, anew each time that it is walked."""
+
+    samples: Sequence[Sample]
+    embeddings: Tensor
+    number: int
+    source: int | None
+    scratch: Path
+
+    def decoded(self, layer: int, window: int) -> Path:
+        return self.scratch / f"decoded_{layer}_{window}.safetensors"
+
+    def __iter__(self) -> Iterator[_Window]:
+        # Each loss counts alike, whatever the size of its gradients.
+        weights = 1 / torch.stack([sample.sizes for sample in self.samples]).mean(0).clamp_min(_TINY)
+        for window, sample in enumerate(self.samples):
+            x, pulls = sample.read(self.number)
+            source = x[:, :0] if self.source is None else load_file(self.decoded(self.source, window))["x"][-len(x) :]
+            parts = x, (pulls.float() * weights[:, None, None]).sum(0), source, sample.ids[-len(x) :]
+            x, gradient, source, ids = (part.to(self.embeddings.device) for part in parts)
+            distinct, index = ids.unique(return_inverse=True)
+            yield _Window(Inputs(self.embeddings[distinct].float(), index, source), x, gradient)
+
+
+@torch.no_grad()
+def fit(origin: Origin, embeddings: Tensor, samples: Sequence[Sample], step: float, scratch: Path) -> Tables:
+    """Each layer is fitted to the earlier ones as `step` decodes them. `Tables.with_step` can then move it a little."""
+    sources = [source_of(origin.layers, number) for number in range(len(origin.layers))]
+    layers, sides, counts = [], [], _prior()
+    for number, source in enumerate(sources):
+        windows = _LayerSamples(samples, embeddings, number, source, scratch)
+        tables = _with_sensitivity(_basis(windows).to(embeddings.device), windows).with_step(step)
+        side = np.zeros((2, rans.SYMBOLS))
+        for at, window in enumerate(windows):
+            guess = tables.guess(window.inputs)
+            block = tables.quantize(window.x, guess)
+            save_file({"x": tables.restore(block, guess).cpu()}, windows.decoded(number, at))
+            rows = rans.classes(tables.base.cpu().numpy(), block.levels, block.gains)
+            entries = (rows * rans.SYMBOLS + rans.symbols(block.codes))[rows >= 0]
+            counts += np.bincount(entries, minlength=counts.size).reshape(counts.shape)
+            side += [np.bincount(each, minlength=rans.SYMBOLS) for each in (block.levels, block.gains)]
+        for done in {number, source} - {None, *sources[number + 1 :]}:
+            for path in scratch.glob(f"decoded_{done}_*"):
+                path.unlink()
+        layers.append(tables.to(torch.device("cpu")))
+        sides.append(rans.whole_shares(side, np.tile(np.arange(rans.SYMBOLS) < rans.LEVELS, (2, 1))))
+    counts[:, : rans.ESCAPE] = (counts[:, : rans.ESCAPE] + counts[:, rans.ESCAPE - 1 :: -1]) / 2
+    return Tables(origin, tuple(layers), torch.from_numpy(np.concatenate([rans.frequencies(counts), *sides])))
+
+
+def _prior() -> rans.Array:
+    spreads = 2 ** ((np.arange(rans.CLASSES)[:, None] - UNIT_CLASS) / 4)
+    density = (1 + ((np.arange(rans.SYMBOLS) - rans.ZERO) / spreads) ** 2 / 6) ** -4.5
+    return _PRIOR * density / density.sum(1, keepdims=True)
+
+
+def _basis(windows: _LayerSamples) -> LayerTables:
+    """The predictor and the transform, from second moments gathered in one pass."""
+    moments = fisher = shift = torch.zeros((), dtype=torch.float64)
+    for window in windows:
+        joined = torch.cat([window.inputs.joined(), window.x], 1)
+        shift = shift if shift.ndim else joined.mean(0)  # so that no large constants cancel in float32
+        joined = torch.nn.functional.pad(joined - shift, (0, 1), value=1)
+        moments = moments + (joined.T @ joined).cpu().double()
+        # A few tokens carry most of the gradient. Damping them keeps their directions from passing for everyone's.
+        size = window.gradient.norm(dim=1, keepdim=True).clamp_min(_TINY**0.5)
+        damped = torch.cat([window.gradient / size.sqrt(), size.sqrt(), size], 1)
+        fisher = fisher + (damped.T @ damped).cpu().double()
+    tokens, width = float(moments[-1, -1]), len(fisher) - 2
+    means, inputs = moments[-1, :-1] / tokens, len(moments) - 1 - width
+    covariance = moments[:-1, :-1] / tokens - means.outer(means)
+    ridge = max(_RIDGE, _SCARCE_RIDGE * inputs / tokens)
+    predictor = saturate(_solve(covariance[:inputs, :inputs], covariance[:inputs, inputs:], ridge).T)
+    residual = torch.cat([-predictor.double(), torch.eye(width)], 1)
+    residual = residual @ covariance @ residual.T
+
+    fisher = fisher[:-2, :-2] * (fisher[-1, -1] / fisher[-2, -2] / tokens)
+    scarcity, diagonal = width / (width + tokens), fisher.diagonal()
+    scale = diagonal.maximum(1e-6 * diagonal.mean()).clamp_min(_TINY).sqrt()
+    root = torch.linalg.cholesky((fisher / scale.outer(scale)).lerp(torch.eye(width).double(), 0.1 + 0.9 * scarcity))
+    residual = residual.lerp(residual.diagonal().diag(), 0.25 * scarcity) * scale.outer(scale)
+    variances, directions = torch.linalg.eigh(root.T @ residual @ root)
+    inverse = torch.linalg.solve_triangular(root.T, directions.flip(1), upper=True).half()
+    spread = variances.flip(0).clamp_min(1e-12 * variances.max() + _TINY).sqrt().float()
+    centre, mean = (means + shift.cpu()).float().split([inputs, width])
+    return LayerTables(centre.clone(), predictor, mean.clone(), scale.float(), inverse, spread, *torch.zeros(3, 0))
+
+
+def _with_sensitivity(tables: LayerTables, windows: _LayerSamples) -> LayerTables:
+    """With the linear model of a token's squared gradient, from which it gets its step."""
+    powers = [window.gradient.square().sum(1) for window in windows]
+    powers = list((torch.cat(powers) / torch.cat(powers).mean().clamp_min(_TINY)).split(list(map(len, powers))))
+    gram, rests = torch.zeros((), dtype=torch.float64), []
+    for window, power in zip(windows, powers, strict=True):
+        clues = tables.clues(window.x, tables.coefficients(window.x, tables.guess(window.inputs)))
+        rests.append(clues[:, len(tables.mean) :].clone())
+        # The floor spends the fit on telling sensitive tokens from the rest, not on ranking the others.
+        joined = torch.cat([clues, (power[:, None] + 0.1).log()], 1)
+        gram = gram + (joined.T @ joined).cpu().double()
+    ridge = max(_CLUE_RIDGE, _SCARCE_RIDGE * len(gram) / float(gram[-2, -2]) / 10)
+    weights = _solve(gram[:-1, :-1], gram[:-1, -1], ridge).float().to(tables.mean.device)
+    # With this constant, the error that tokens suffer, weighted by their sensitivity, is that of the step.
+    pairs = zip(windows, rests, strict=True)
+    logs = torch.cat([torch.cat([window.x - tables.mean, rest], 1) @ weights for window, rest in pairs])
+    weights[-1] += (torch.cat(powers) / logs.exp()).mean().clamp_min(_TINY).log()
+    return replace(tables, sensitivity=weights)
+
+
+def _solve(gram: Tensor, right: Tensor, ridge: float) -> Tensor:
+    diagonal = gram.diagonal().abs()
+    return torch.linalg.solve(gram + (ridge * diagonal + 1e-6 * diagonal.mean() + _TINY).diag(), right)

@@ -1,0 +1,174 @@
+"""rANS with one stream for each token, across all layers. The tokens are the vector lanes.
+
+In each layer a token has a level, a gain, and then its codes. Code `j` is of class `base[j] + 2 * (level + gain)`, and
+is left out, as zero, where that is negative. `base` falls with `j`. Only integers decide a symbol.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvlab.errors import require
+
+BITS, CLASSES, LEVELS, SYMBOLS = 12, 44, 16, 256
+ZERO, ESCAPE = 127, 255  # the symbols of the code 0, and of a code that is listed apart
+_LOW = 1 << 16  # a state is at least this, and moves 16 bits at a time
+_MASK = (1 << BITS) - 1
+# A place in the table costs every symbol 1.44 / 2^BITS bits, and saves an escape's 16.
+_RAREST = 0.1 / (1 << BITS)
+DAMAGED = "The packed prefix is damaged: its streams do not decode. Pack it again."
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Block:
+    """One layer's last so many tokens."""
+
+    levels: Array  # [tokens]
+    gains: Array  # [tokens]
+    codes: Array  # [width, tokens] int16
+
+
+@dataclass(frozen=True)
+class Streams:
+    words: Array  # uint16, one token's after another's
+    lengths: Array  # [tokens]
+    escapes: Array  # int16, by token, then layer, then coefficient
+
+
+def classes(base: Array, levels: Array, gains: Array) -> Array:
+    """`[width, tokens]`"""
+    return np.minimum(base[:, None] + 2 * (levels + gains).astype(base.dtype), CLASSES - 1)
+
+
+def symbols(codes: Array) -> Array:
+    return np.where(np.abs(codes) > ZERO, ESCAPE, codes + ZERO)
+
+
+def frequencies(counts: Array) -> Array:
+    """Rows that add up to `2^BITS`, from `[rows, SYMBOLS]` counts. The escape takes the share of the rarest symbols."""
+    shares = counts / counts.sum(1, keepdims=True)
+    kept = shares >= _RAREST
+    shares[:, ESCAPE] += np.where(kept, 0, shares).sum(1)
+    kept[:, ESCAPE] = True
+    return whole_shares(np.where(kept, shares, 0), kept)
+
+
+def whole_shares(shares: Array, kept: Array) -> Array:
+    """`shares` in `2^BITS` parts, of which each `kept` symbol gets one or more."""
+    room = (1 << BITS) - kept.sum(1, keepdims=True)
+    whole = kept + (shares / shares.sum(1, keepdims=True) * room).astype(np.int16)
+    whole[np.arange(len(whole)), shares.argmax(1)] += (1 << BITS) - whole.sum(1)
+    return whole
+
+
+@dataclass(frozen=True, eq=False)
+class Coder:
+    counts: Array  # [CLASSES + 2 * layers, SYMBOLS]: the codes' frequencies, then each layer's levels' and gains'
+    bases: Sequence[Array]  # for each layer, [width]
+
+    @cached_property
+    def _starts(self) -> Array:
+        return self.counts.cumsum(1) - self.counts
+
+    @cached_property
+    def table(self) -> Array:
+        """`[rows * 2^BITS]`: for each slot its symbol, that symbol's frequency and the slot's place in it."""
+        counts = self.counts.ravel().astype(np.int64)
+        owner = np.repeat(np.arange(counts.size), counts)
+        place = np.arange(owner.size) % (1 << BITS) - self._starts.ravel()[owner]
+        return (owner % SYMBOLS << 24 | counts[owner] << BITS | place).astype(np.uint32)
+
+    def encode(self, blocks: Sequence[Block], tokens: int) -> Streams:
+        """Streams are written backwards, so that they read forwards."""
+        counts, starts = (each.ravel().astype(np.uint32) for each in (self.counts, self._starts))
+        states, lanes, words, escaped = np.full(tokens, _LOW, np.uint32), [], [], []
+
+        def put(own: Array, entries: Array) -> None:
+            x, count = states[own], counts[entries]
+            full = (x >= count << 32 - BITS).nonzero()[0]
+            lanes.append(own[full])
+            words.append(x[full])
+            x[full] >>= 16
+            above, within = np.divmod(x, count)
+            states[own] = (above << BITS) + within + starts[entries]
+
+        for layer, block in reversed(list(enumerate(blocks))):
+            every = np.arange(tokens - len(block.levels), tokens)
+            order, active = self._lanes(layer, block.levels, block.gains)
+            codes, own = block.codes[: len(active), order], every[order]
+            rows = classes(self.bases[layer][: len(active)], block.levels[order], block.gains[order])
+            entries = rows.clip(0) * SYMBOLS + symbols(codes)
+            apart = (rows >= 0) & ((counts[entries] == 0) | (entries % SYMBOLS == ESCAPE))
+            entries[apart] |= ESCAPE
+            places, columns = apart.nonzero()
+            escaped.append(np.stack([places, np.full_like(places, layer), own[columns], codes[apart]]))
+            for place, count in reversed(list(enumerate(active))):
+                put(own[:count], entries[place, :count])
+            for row, side in ((1, block.gains), (0, block.levels)):
+                put(every, (CLASSES + 2 * layer + row) * SYMBOLS + side.astype(np.int64))
+        lane = np.concatenate([*lanes, *[np.arange(tokens)] * 2])[::-1]
+        word = np.concatenate([*words, states, states >> 16])[::-1].astype(np.uint16)
+        listed = np.concatenate(escaped, 1)
+        escapes = listed[3, np.lexsort(listed[:3])].astype(np.int16)
+        return Streams(word[lane.argsort(kind="stable")], np.bincount(lane, minlength=tokens), escapes)
+
+    def decode(self, streams: Streams, held: Sequence[int]) -> list[Block]:
+        """`held` counts the tokens in each layer. `streams` may lack its last tokens' lengths, to leave them out."""
+        words, ends, table = streams.words, streams.lengths.cumsum(), self.table
+        at = ends - streams.lengths + 2
+        states = words[at - 2].astype(np.uint32) << 16 | words[at - 1]
+
+        def take(x: Array, place: Array, rows: Array | int) -> Array:
+            entries = table.take(rows + (x & _MASK))
+            x[:] = (entries >> BITS & _MASK) * (x >> BITS) + (entries & _MASK)
+            low = (x < _LOW).nonzero()[0]
+            x[low] = x[low] << 16 | words.take(place[low], mode="clip")
+            place[low] += 1
+            return entries >> 24
+
+        blocks = []
+        for layer, count in enumerate(held):
+            first, base = len(ends) - count, self.bases[layer]
+            levels, gains = (
+                take(states[first:], at[first:], CLASSES + 2 * layer + row << BITS).astype(np.int8) for row in (0, 1)
+            )
+            order, active = self._lanes(layer, levels, gains)
+            x, place = states[first + order], at[first + order]
+            rows = classes(base[: len(active)].astype(np.int32), levels[order], gains[order]) << BITS
+            found = np.full((len(base), count), ZERO, np.uint8)
+            for row, own, lanes in zip(rows, found, active, strict=False):
+                own[:lanes] = take(x[:lanes], place[:lanes], row[:lanes])
+            states[first + order], at[first + order] = x, place
+            blocks.append(Block(levels, gains, found.take(order.argsort(), 1)))
+        require((states == _LOW).all() and (at == ends).all(), DAMAGED)
+        return with_codes(blocks, streams.escapes)
+
+    def _lanes(self, layer: int, levels: Array, gains: Array) -> tuple[Array, list[int]]:
+        """The tokens with those that have most codes first, and for each code that any has, how many have it."""
+        shifts = 2 * (levels + gains).astype(np.int64)
+        order = np.argsort(-shifts, kind="stable")
+        active = np.searchsorted(-shifts[order], self.bases[layer], "right")
+        return order, active[active > 0].tolist()
+
+
+def with_codes(blocks: Sequence[Block], escapes: Array) -> list[Block]:
+    """`blocks`, which hold symbols, with the codes that those stand for."""
+
+    def places() -> Iterator[Array]:
+        for layer, block in enumerate(blocks):
+            rows, columns = np.divmod(np.flatnonzero(block.codes == ESCAPE), max(len(block.levels), 1))
+            yield np.stack([rows, np.full_like(rows, layer), columns - len(block.levels)])  # counted from the end
+
+    listed = np.concatenate(list(places()), 1)
+    listed = listed[:, np.lexsort(listed)]
+    require(listed.shape[1] <= len(escapes), DAMAGED)
+    done = [Block(block.levels, block.gains, block.codes.astype(np.int16) - ZERO) for block in blocks]
+    for layer, block in enumerate(done):
+        own = (listed[1] == layer).nonzero()[0]
+        block.codes[listed[0, own], listed[2, own]] = escapes[own]
+    return done

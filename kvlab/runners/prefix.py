@@ -1,0 +1,192 @@
+"""runner=prefix: fit a codec for stored prefixes to a budget, and measure it beside other ways to store them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+import pandas as pd
+from pydantic import Field
+
+from kvlab.errors import InputError, explained, require
+from kvlab.files.disk import hash_json
+from kvlab.jobs.job import Runner
+from kvlab.measure.context import Context, corpus_hash
+from kvlab.measure.drift import token_table
+from kvlab.measure.logits import summarize_tokens
+from kvlab.measure.outcome import Outcome, protocol_columns
+from kvlab.measure.prefix_rivals import Components, as_file, lossless
+from kvlab.measure.prefixes import Method, Prefixes, Trial
+from kvlab.measure.recall import MOST_SAMPLES, Recall, Use, choosing_loss
+from kvlab.measure.tasks import lookup_table
+from kvlab.models.prefixes import origin_of
+from kvlab.models.replying import check_going_on
+from kvlab.options import Positive, Whole
+from kvlab.policies.plan import make_plan
+from kvlab.policies.policy import Policy
+from kvlab.policies.registry import policy_spec
+from kvlab.prefix.codec import Packer, Tables
+from kvlab.prefix.fit import Sample, fit
+from kvlab.results.answers import summarize_answers
+from kvlab.search.steps import find_step
+from kvlab.search.study import split_windows
+
+_SHORTEST_WINDOW = 32
+_FIRST_STEP, _ROUGH_SAMPLES = 0.2, 3
+# For a budget: the share kept back for other text, how it moves with the step, and how near to it is near enough.
+_BUDGETS = {"bits": (0.02, -1.0, 0.02), "kl": (0.1, 1.7, 0.1), "task_drop": (0.1, 1.7, 0.3)}
+_NEARER = "Calibrate on more text, or on text more like it."
+_TIMES = ["pack_seconds", "unpack_seconds", "prefill_seconds"]
+
+
+@dataclass(frozen=True)
+class PrefixRunner(Runner):
+    name = "prefix"
+    uses = ("model", "data", "calibration")
+    ignores = ("backend.batch_size", "data.score_from")
+
+    bits: Annotated[Positive, Field(le=16)] | None = None
+    kl: Positive | None = None
+    task_drop: Annotated[Positive, Field(lt=1)] | None = None
+    task_samples: Annotated[Whole, Field(le=MOST_SAMPLES)] = 8
+    rivals: bool = True
+    presets: tuple[Policy, ...] = ()  # engines' types; the command line makes them from their overrides
+
+    def __post_init__(self) -> None:
+        budgets = [self.bits, self.kl, self.task_drop]
+        require(budgets.count(None) == 2, "give one budget: prefix.bits=0.3, prefix.kl=0.01 or prefix.task_drop=0.02.")
+        require(self.task_samples or not self.task_drop, "task_drop needs lookups. Raise task_samples.")
+
+    def prepare(self, context: Context) -> Mapping[str, Any]:
+        context = self._calibrating(context)
+        hashes, corpus = context.input_hashes(), context.calibration_corpus
+        require(
+            len(corpus.windows) - corpus.mixed >= 2,
+            "A prefix codec needs two calibration windows or more, to fit on some and check on others. "
+            "Raise calibration.windows, or give calibration.path a longer text.",
+        )
+        require(
+            min(len(window.ids) for window in (*corpus.windows, *context.corpus.windows)) >= _SHORTEST_WINDOW,
+            f"A prefix codec needs windows and conversations of {_SHORTEST_WINDOW} tokens or more.",
+        )
+        if not self.rivals:
+            context.settings.refuse("prefix.presets", "with prefix.rivals=false")
+        if self.task_samples:
+            replace(self._recall(context), samples=1).prompts(context, "scored")
+        presets = hash_json([policy_spec(policy) for policy in self.presets])
+        return hashes | {"calibration_text": corpus_hash(corpus), "presets": presets}
+
+    def run(self, context: Context) -> Sequence[Outcome]:
+        context, (name, limit) = self._calibrating(context), self._budget
+        context.model.check_head()
+        check_going_on(context.model)
+        if self.task_drop:
+            self._recall(context).check_model(context)
+        corpus, settings = context.calibration_corpus, context.settings
+        prefixes = context.shared.latest("samples", context.run_key("prefixes"), lambda: Prefixes(context))
+        fitting, checking = ([Trial.of_text(window) for window in part] for part in split_windows(corpus))
+        samples = prefixes.samples(fitting, settings.calibration.seed, bool(settings.calibration.mix))
+        tables = self._fit(context, prefixes, samples, checking)
+        tables.save(path := context.scratch / "prefix.safetensors")
+        codec = Method.of(Packer(tables, _embeddings(context)))
+        own = self._measure(context, prefixes, codec, tables.nbytes)
+        bits, remarks, rivals = own.summary["bits_per_value"], list(own.summary["remarks"]), []
+        measured = bits if name == "bits" else own.summary[name]
+        if measured > limit:
+            remarks.append(f"prefix.{name}={limit:g} is missed on the scored text, at {measured:.4g}. {_NEARER}")
+        for label, method, size in self._rivals(context, prefixes, samples, checking, bits, remarks):
+            rival = self._measure(context, prefixes, method, size)
+            rivals.append(replace(rival, summary={**rival.summary, "label": f"{label} (beside {name}={limit:g})"}))
+        row = {**own.summary, "budget_met": measured <= limit, "remarks": remarks}
+        row["predicted_bits"] = prefixes.bits(codec, checking)
+        text = (
+            f"Packed prefixes take {bits:.3g} bits a value, {16 / bits:.0f} times fewer than 16. One packs in "
+            f"{row['pack_seconds']:.2g} s, unpacks in {row['unpack_seconds']:.2g} s and prefills in "
+            f"{row['prefill_seconds']:.2g} s.\nThe codec takes {tables.nbytes / 1e6:.3g} MB, once. "
+            "Use it with kvlab.PrefixCodec.load on prefix.safetensors, in the result folder."
+        )
+        return [Outcome(row, own.tables, {path.name: path}, text), *rivals]
+
+    @property
+    def _budget(self) -> tuple[str, float]:
+        return next((name, limit) for name in _BUDGETS if (limit := getattr(self, name)))
+
+    def _calibrating(self, context: Context) -> Context:
+        return context.with_mix(window=context.settings.data.window)
+
+    def _recall(self, context: Context) -> Recall:
+        return Recall.usual(context, self.task_samples)
+
+    def _lookups(self, context: Context, prefixes: Prefixes, method: Method, use: Use) -> tuple[pd.DataFrame, ...]:
+        """The tables `prefixes` and `tasks`. A document is packed before its questions are seen."""
+        prompts = self._recall(context).prompts(context, use)
+        sizes, drift = prefixes.measure(method, [Trial(prompt.window, prompt.document) for prompt in prompts])
+        return sizes, lookup_table(context, prompts, drift)
+
+    def _fit(self, context: Context, prefixes: Prefixes, samples: list[Sample], checking: list[Trial]) -> Tables:
+        """A rough fit on a few windows finds about the right step, and the whole fit is made at that."""
+        (name, limit), step, embeddings = self._budget, _FIRST_STEP, _embeddings(context)
+        margin, slope, close = _BUDGETS[name]
+
+        def measure(step: float) -> float:
+            method = Method.of(Packer(tables.with_step(step), embeddings))
+            if name == "task_drop":
+                return choosing_loss(self._lookups(context, prefixes, method, "choosing")[1])
+            return prefixes.bits(method, checking) if self.bits else prefixes.measure(method, checking)[1]["kl"].mean()
+
+        for part, near in ((samples[::-1][:: -(-len(samples) // _ROUGH_SAMPLES)], 0.3), (samples, close)):
+            tables = fit(origin_of(context.model), embeddings, part, step, context.scratch)
+            step = find_step(measure, (1 - margin) * limit, step, slope, near, rounds=6)
+        return tables.with_step(step)
+
+    def _rivals(
+        self,
+        context: Context,
+        prefixes: Prefixes,
+        samples: list[Sample],
+        checking: list[Trial],
+        bits: float,
+        remarks: list[str],
+    ) -> Iterator[tuple[str, Method, int]]:
+        """Each one's name, and the bytes of its tables. One that does not suit the model adds to `remarks`."""
+        if not self.rivals:
+            return
+        yield "lossless", lossless(), 0
+        for policy in self.presets:
+            try:
+                yield policy.name, as_file(make_plan(context.settings.model.complete(policy), context.layout)), 0
+            except InputError as error:
+                remarks.append(f"'{policy.name}' is left out: {error}")
+        try:
+            with explained("One transform across all layers is left out: "):
+                components = Components.fit(context.layout.cached, samples, bits)
+        except InputError as error:
+            remarks.append(str(error))
+        else:
+            step = find_step(lambda step: prefixes.bits(components.method(step), checking[:2]), bits, 1, -1, 0.05, 8)
+            yield "one transform across all layers", components.method(step), components.nbytes
+
+    def _measure(self, context: Context, prefixes: Prefixes, method: Method, table_bytes: int) -> Outcome:
+        corpus, protocol = context.corpus, protocol_columns(context)
+        sizes, drift = prefixes.measure(method, [Trial.of_text(window) for window in corpus.windows])
+        # A stored prefix errs as a whole, so intervals resample whole windows.
+        summary = protocol | summarize_tokens(drift, True) | {"remarks": list(corpus.remarks)}
+        summary |= {"bits_per_value": _bits(sizes), "table_bytes": table_bytes}
+        summary |= {name: sizes[name].median() for name in _TIMES if name in sizes}
+        summary["protocol"] = hash_json([self.name, protocol["protocol"]])[:12]
+        summary["protocol_text"] = (
+            f"{protocol['protocol_text'].rpartition(', ')[0]}, {len(drift)} scored after stored prefixes"
+        )
+        tables = {"tokens": token_table(drift, context.tokenizer), "prefixes": sizes}
+        if self.task_samples:
+            sizes, tables["tasks"] = self._lookups(context, prefixes, method, "scored")
+            scores = summarize_answers(tables["tasks"])
+            summary |= scores | {"task_bits": _bits(sizes), "remarks": summary["remarks"] + scores["remarks"]}
+        return Outcome(summary, tables)
+
+
+def _embeddings(context: Context) -> Any:
+    return context.model.hf.get_input_embeddings().weight
+
+
+def _bits(sizes: pd.DataFrame) -> float:
+    return float(8 * sizes["bytes"].sum() / sizes["values"].sum())

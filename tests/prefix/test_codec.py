@@ -1,0 +1,141 @@
+import hashlib
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load, save
+
+import kvlab
+from kvlab.models.loading.tiny import tiny_model
+from kvlab.models.recurrent import recurrent_states
+from kvlab.prefix.format import Packed
+from tests.models.oracle import tokens
+from tests.prefix.fitted import error, fitted, held, run
+
+IDS = tokens(130)
+FAMILIES = ["llama", "gemma3n", "deepseek_v3", "lfm2"]  # plain; sliding and shared; latent; hybrid
+
+
+def packed(family="llama", length=120):
+    hf, codec, _ = fitted(family)
+    return codec.pack(run(hf, IDS[:, :length])[1], IDS[:, :length])
+
+
+@pytest.mark.parametrize("length", [1, 2, 47, 48, 120])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_model_goes_on_from_an_unpacked_cache_as_from_its_own(family, length):
+    hf, codec, _ = fitted(family)
+    exact = run(hf, IDS[:, :length])[1]
+    cache, ids = codec.unpack(data := codec.pack(exact, IDS[0, :length].tolist()))
+    assert torch.equal(ids, IDS[0, :length])
+    assert [x.shape for x in held(cache)] == [x.shape for x in held(exact)]
+    torch.testing.assert_close(recurrent_states(cache), recurrent_states(exact), atol=0, rtol=0)
+    assert length < 100 or 3 * len(data) < sum(2 * x.numel() for x in held(exact))
+    assert 0 < error(*(run(hf, IDS[:, length:], own)[0] for own in (cache, exact))) < 0.2
+
+
+def test_a_finer_step_takes_more_bytes_and_leaves_less_error():
+    hf, coarse, _ = fitted()
+    exact, fine = run(hf, IDS)[1], fitted("llama", 0.003)[1]
+    (small, large) = (codec.pack(exact, IDS) for codec in (coarse, fine))
+    errors = [
+        error(held(codec.unpack(data)[0])[-1], held(exact)[-1]) for codec, data in ((coarse, small), (fine, large))
+    ]
+    assert len(small) < len(large)
+    assert errors[1] < errors[0] / 5
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_model_takes_the_codec_and_gets_its_dtype_back(dtype):
+    hf = tiny_model(dtype=dtype)
+    codec, exact = kvlab.PrefixCodec.load(fitted()[2], hf), run(hf, IDS)[1]
+    for compute in (torch.float32, torch.bfloat16):
+        ours = held(codec.unpack(codec.pack(exact, IDS), compute=compute)[0])[-1]
+        assert ours.dtype == dtype
+        assert torch.equal(ours[:, :, 0], held(exact)[-1][:, :, 0])
+        assert error(ours, held(exact)[-1]) < 0.2
+
+
+def test_the_first_tokens_unpack_alone_unless_layers_have_dropped_them():
+    codec = fitted()[1]
+    (some, ids), whole = codec.unpack(packed(), tokens=50), codec.unpack(packed())[0]
+    assert torch.equal(ids, IDS[0, :50])
+    torch.testing.assert_close(held(some), [x[:, :, :50] for x in held(whole)], atol=1e-4, rtol=0)
+    for family in ("gemma3n", "lfm2"):
+        with pytest.raises(kvlab.InputError, match="only be unpacked whole"):
+            fitted(family)[1].unpack(packed(family), tokens=50)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_extending_adds_no_error_to_the_tokens_packed_before(family):
+    hf, codec, _ = fitted(family)
+    data = packed(family, 30)
+    for start, stop in ((30, 30), (30, 60), (60, 61), (61, 130)):
+        before, cache = held(codec.unpack(data)[0]), codec.unpack(data)[0]
+        cache = run(hf, IDS[:, start:stop], cache)[1] if start < stop else cache
+        data = codec.pack(cache, IDS[:, :stop], base=data)
+        for old, new, given in zip(before, held(codec.unpack(data)[0]), held(cache), strict=True):
+            kept = max(new.shape[2] - (stop - start), 0)
+            torch.testing.assert_close(new[:, :, :kept], old[:, :, old.shape[2] - kept :], atol=1e-4, rtol=0)
+            assert error(new, given) < 0.5
+
+
+def test_a_folder_serves_as_the_model_and_another_model_does_not(tmp_path):
+    hf, codec, path = fitted()
+    hf.save_pretrained(tmp_path / "model")
+    ours = kvlab.PrefixCodec.load(path, tmp_path / "model").unpack(packed())[0]
+    torch.testing.assert_close(held(ours), held(codec.unpack(packed())[0]))
+    tuned = tiny_model()
+    tuned.model.layers[1].self_attn.v_proj.weight += 0.01
+    for other in (tuned, tiny_model(seed=1), tiny_model("gpt2")):
+        with pytest.raises(kvlab.InputError, match="fitted on another model"):
+            kvlab.PrefixCodec.load(path, other)
+
+
+def test_what_cannot_be_packed_is_refused_with_the_cause():
+    hf, codec, _ = fitted()
+    cache, broken = run(hf, IDS)[1], run(hf, IDS)[1]
+    broken.layers[1].values[0, 0, 9, 0] = torch.nan
+    for arguments, words in [
+        ((cache, IDS[:, 1:]), "has seen 130 tokens, and there are 129"),
+        ((cache, IDS.float()), "whole numbers"),
+        ((cache, IDS + 1000), "from 0 to 257"),
+        ((run(hf, tokens(9, batch=2))[1], tokens(9)), "holds 2 sequences"),
+        ((kvlab.PagedCache(hf, "none"), IDS), "not a PagedCache"),
+        ((run(tiny_model("deepseek_v3"), IDS)[1], IDS), "other sizes"),
+        ((broken, IDS), "NaN"),
+        ((cache, IDS.flip(1), packed()), "do not begin with those of `base`"),
+    ]:
+        with pytest.raises(kvlab.InputError, match=words):
+            codec.pack(*arguments)
+
+
+def test_another_codecs_bytes_and_damaged_ones_are_refused(tmp_path):
+    (_, codec, path), data, rng = fitted(), packed(), random.Random(0)
+    wrong = [(packed("lfm2"), "another model"), (data[:4] + b"\2" + data[5:], "version 2"), (b"", "not a packed")]
+    wrong += [(data[: rng.randrange(4, len(data))], "cut off") for _ in range(20)]
+    for at in rng.sample(range(8, len(data)), 20):
+        wrong.append((data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :], "checksum"))
+    for given, words in wrong:
+        with pytest.raises(kvlab.InputError, match=words):
+            codec.unpack(given)
+    with pytest.raises(kvlab.InputError, match="another codec"):
+        fitted("llama", 0.003)[1].unpack(data)
+    (tmp_path / "codec").write_bytes(path.read_bytes()[:-1] + b"\x55")
+    with pytest.raises(kvlab.InputError, match="checksum"):
+        kvlab.PrefixCodec.load(tmp_path / "codec", fitted()[0])
+
+
+def test_absurd_sizes_are_refused_even_under_a_right_checksum():
+    codec, data = fitted()[1], packed()
+    tensors, whole = load(data[72:]), Packed.from_bytes(data)
+    changes = [{"lengths": torch.full((119,), 2**31 - 1, dtype=torch.int32)}, {"ids": tensors["ids"][:0]}]
+    changes += [{"words": tensors["words"][:9].clone()}, {"first": tensors["first"][:9].clone()}]
+    bodies = [data[40:72] + save(tensors | change) for change in changes]
+    bodies.append(data[40:72] + (2**60).to_bytes(8, "little") + data[80:])
+    for body in bodies:
+        with pytest.raises(kvlab.InputError, match="sizes do not add up"):
+            codec.unpack(data[:8] + hashlib.sha256(body).digest() + body)
+    with pytest.raises(kvlab.InputError, match="sizes do not add up"):
+        codec.unpack(replace(whole, states={"99.conv.0": torch.zeros(1)}).to_bytes())

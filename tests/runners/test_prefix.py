@@ -1,0 +1,68 @@
+import pytest
+import torch
+
+import kvlab
+from kvlab.data.sources import Data, load_corpus
+from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
+from kvlab.search.steps import find_step
+from tests.prefix.fitted import held, run
+
+pytestmark = pytest.mark.usefixtures("no_plots")
+SMALL = ("runner=prefix", "model=tiny", "data.window=160", "data.windows=2", "calibration.windows=4")
+
+
+@torch.no_grad()
+def test_the_figures_are_those_of_the_written_codec_beside_its_rivals(tmp_path):
+    results = kvlab.run(*SMALL, "prefix.bits=2", "prefix.task_samples=1", "label=own", f"out={tmp_path}")
+    rows, hf = results.summary.set_index("label"), tiny_model()
+    codec, sizes, kls = kvlab.PrefixCodec.load(tmp_path / "prefix.safetensors", hf), [], []
+    for window in load_corpus(Data("builtin", 160, 2), tiny_tokenizer()).windows:
+        exact = run(hf, window.ids[None, :120])[1]
+        data = codec.pack(exact, window.ids[:120])
+        sizes.append(8 * len(data) / sum(x.numel() for x in held(exact)))
+        log_q, log_p = (
+            run(hf, window.ids[None, 120:-1], own)[0].log_softmax(-1) for own in (codec.unpack(data)[0], exact)
+        )
+        kls.append(float((log_p.exp() * (log_p - log_q)).sum(-1).mean()))
+    own = rows.loc["own"]
+    assert own[["bits_per_value", "kl"]].tolist() == pytest.approx([sum(sizes) / 2, sum(kls) / 2], rel=0.01)
+    assert 1.9 < own["predicted_bits"] <= 2
+    assert (own["task_answers"], own["budget_met"]) == (12, own["bits_per_value"] <= 2)
+    rivals = rows.drop("own").rename(lambda label: label.partition(" (")[0].rpartition("=")[2])
+    with_ids = 32 / (sum(x.numel() for x in held(exact)) / 159)
+    assert rivals.loc[["q8_0", "q4_0", "fp8"], "bits_per_value"].tolist() == pytest.approx(
+        [bits + with_ids for bits in (8.5, 4.5, 8)], abs=1e-3
+    )
+    assert rivals.loc["lossless", "kl"] < 1e-5
+    assert rivals.loc["one transform across all layers", "bits_per_value"] == pytest.approx(
+        own["bits_per_value"], rel=0.3
+    )
+    assert own["kl"] < rivals.loc["one transform across all layers", "kl"]
+
+
+def test_a_budget_of_kl_is_about_met_on_a_sliding_model(tmp_path):
+    options = ("prefix.kl=0.01", "prefix.task_samples=0", "prefix.presets=[]", "calibration.mix=false")
+    own = kvlab.run(*SMALL, "model.family=gemma3", *options, f"out={tmp_path}").summary.dropna(subset="budget_met")
+    assert own["kl"].item() == pytest.approx(0.01, rel=0.6)
+    assert "One transform across all layers is left out" in own["remarks"].item()
+
+
+@pytest.mark.parametrize(("power", "slope"), [(-0.4, -1), (-1.5, -1), (1, 1.7), (2.5, 1.7)])
+def test_the_step_found_just_keeps_the_limit(power, slope):
+    assert 0.98 * 3 <= find_step(lambda step: step**power, 3, 0.2, slope, 0.02, 8) ** power <= 3
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("", "give one budget"),
+        ("prefix.task_drop=0.1 prefix.task_samples=0", "needs lookups"),
+        ("prefix.bits=1 calibration.windows=1", "two calibration windows"),
+        ("prefix.bits=1 data.window=16", "32 tokens or more"),
+        ("prefix.bits=1 policy=kivi", "no effect with runner=prefix"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(tmp_path, options, words):
+    with pytest.raises(kvlab.InputError, match=words):
+        kvlab.run(*SMALL, *options.split(), f"out={tmp_path / 'out'}")
+    assert not (tmp_path / "out").exists()
