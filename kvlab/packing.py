@@ -56,6 +56,10 @@ class PrefixCodec:
         prefix = self.packer.unpack(data, tokens, compute)
         return make_cache(self._config, self.packer.layers, prefix, self._devices), prefix.ids
 
+    def token_ids(self, data: bytes) -> Tensor:
+        """Those of a packed prefix, `[tokens]`, without unpacking it."""
+        return torch.from_numpy(self.packer.open(data).ids)
+
     def pack_slot(self, slot: bytes, base: bytes | None = None) -> bytes:
         """Pack the contents of a file that llama-server saved."""
         return self.packer.pack(read_slot(slot, self.packer.layers, self._interleaved), base)

@@ -176,6 +176,10 @@ class Packer:
 
     def _blocks(self, packed: Packed, tokens: int) -> list[Block]:
         streams = replace(packed.streams, lengths=packed.streams.lengths[: tokens - 1])
+        if self.embeddings.is_cuda:
+            from kvlab.prefix.rans_triton import decode
+
+            return decode(self.tables.coder, streams, self._coded(tokens), self.embeddings.device)
         return self.tables.coder.decode(streams, self._coded(tokens))
 
     def _chain(
@@ -214,4 +218,4 @@ class Packer:
 def _joined(earlier: Block, later: Block, count: int) -> Block:
     """The last `count` tokens of the two."""
     pairs = zip(vars(earlier).values(), vars(later).values(), strict=True)
-    return Block(*(x[..., x.shape[-1] - count :] for x in (np.concatenate(pair, -1) for pair in pairs)))
+    return Block(*(x[..., x.shape[-1] - count :] for x in (torch.cat([a.to(b.device), b], -1) for a, b in pairs)))

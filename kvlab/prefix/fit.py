@@ -92,10 +92,11 @@ def fit(origin: Origin, embeddings: Tensor, samples: Sequence[Sample], step: flo
             guess = tables.guess(window.inputs)
             block = tables.quantize(window.x, guess)
             save_file({"x": tables.restore(block, guess).cpu()}, windows.decoded(number, at))
-            rows = rans.classes(tables.base.cpu().numpy(), block.levels, block.gains)
-            entries = (rows * rans.SYMBOLS + rans.symbols(block.codes))[rows >= 0]
+            levels, gains, codes = block.arrays()
+            rows = rans.classes(tables.base.cpu().numpy(), levels, gains)
+            entries = (rows * rans.SYMBOLS + rans.symbols(codes))[rows >= 0]
             counts += np.bincount(entries, minlength=counts.size).reshape(counts.shape)
-            side += [np.bincount(each, minlength=rans.SYMBOLS) for each in (block.levels, block.gains)]
+            side += [np.bincount(each, minlength=rans.SYMBOLS) for each in (levels, gains)]
         for done in {number, source} - {None, *sources[number + 1 :]}:
             for path in scratch.glob(f"decoded_{done}_*"):
                 path.unlink()

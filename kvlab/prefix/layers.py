@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +13,7 @@ from kvlab.layout import KINDS, Layer
 from kvlab.numerics.casts import saturate
 from kvlab.numerics.matmul import linear
 from kvlab.numerics.rope import Rope
-from kvlab.prefix.rans import LEVELS, Block, classes
+from kvlab.prefix.rans import LEVELS, Block
 
 # A level makes a token's step finer by half an octave, and a gain makes its expected spread wider by as much.
 PLAIN_LEVEL, PLAIN_GAIN = 5, 4
@@ -96,13 +95,13 @@ class LayerTables:
         gains = leading.square().mean(1).add(1e-9).log2().round() + PLAIN_GAIN
         # A token's gain rises until no code of 2 or more is left out.
         needed = ((codes.abs() > 1) * (-self.base).clamp_min(0)).amax(1).div(2).ceil() - levels
-        sides = [each.clamp(0, LEVELS - 1).to(torch.int8).cpu().numpy() for each in (levels, gains.maximum(needed))]
-        coded = classes(self.base.cpu().numpy(), *sides) >= 0
-        return Block(sides[0], sides[1], np.ascontiguousarray(codes.T.to(torch.int16).cpu().numpy()) * coded)
+        levels, gains = (each.clamp(0, LEVELS - 1).to(torch.int8) for each in (levels, gains.maximum(needed)))
+        coded = self.base[:, None] + 2 * (levels + gains) >= 0
+        return Block(levels, gains, (codes.to(torch.int16).T * coded).contiguous())
 
     def restore(self, block: Block, guess: Tensor) -> Tensor:
         """`[tokens, width]`, in the dtype of `guess`, which is used up."""
-        codes, levels = (torch.from_numpy(each).to(guess.device) for each in (block.codes, block.levels))
+        codes, levels = block.codes.to(guess.device), block.levels.to(guess.device)
         residual = codes.to(guess.dtype).T @ (self.inverse.T / self.scale).to(guess.dtype)
         return guess.addcmul_(residual, self._steps(levels).to(guess.dtype)).add_(self.mean.to(guess.dtype))
 

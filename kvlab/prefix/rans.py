@@ -4,13 +4,15 @@ In each layer a token has a level, a gain, and then its codes. Code `j` is of cl
 is left out, as zero, where that is negative. `base` falls with `j`. Only integers decide a symbol.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from kvlab.errors import require
 
@@ -28,9 +30,12 @@ Array = NDArray[Any]
 class Block:
     """One layer's last so many tokens."""
 
-    levels: Array  # [tokens]
-    gains: Array  # [tokens]
-    codes: Array  # [width, tokens] int16
+    levels: Tensor  # [tokens] int8
+    gains: Tensor  # [tokens] int8
+    codes: Tensor  # [width, tokens] int16
+
+    def arrays(self) -> tuple[Array, Array, Array]:
+        return self.levels.cpu().numpy(), self.gains.cpu().numpy(), self.codes.cpu().numpy()
 
 
 @dataclass(frozen=True)
@@ -98,10 +103,10 @@ class Coder:
             states[own] = (above << BITS) + within + starts[entries]
 
         for layer, block in reversed(list(enumerate(blocks))):
-            every = np.arange(tokens - len(block.levels), tokens)
-            order, active = self._lanes(layer, block.levels, block.gains)
-            codes, own = block.codes[: len(active), order], every[order]
-            rows = classes(self.bases[layer][: len(active)], block.levels[order], block.gains[order])
+            (levels, gains, codes), every = block.arrays(), np.arange(tokens - len(block.levels), tokens)
+            order, active = self._lanes(layer, levels, gains)
+            codes, own = codes[: len(active)].take(order, 1), every[order]
+            rows = classes(self.bases[layer][: len(active)], levels[order], gains[order])
             entries = rows.clip(0) * SYMBOLS + symbols(codes)
             apart = (rows >= 0) & ((counts[entries] == 0) | (entries % SYMBOLS == ESCAPE))
             entries[apart] |= ESCAPE
@@ -109,7 +114,7 @@ class Coder:
             escaped.append(np.stack([places, np.full_like(places, layer), own[columns], codes[apart]]))
             for place, count in reversed(list(enumerate(active))):
                 put(own[:count], entries[place, :count])
-            for row, side in ((1, block.gains), (0, block.levels)):
+            for row, side in ((1, gains), (0, levels)):
                 put(every, (CLASSES + 2 * layer + row) * SYMBOLS + side.astype(np.int64))
         lane = np.concatenate([*lanes, *[np.arange(tokens)] * 2])[::-1]
         word = np.concatenate([*words, states, states >> 16])[::-1].astype(np.uint16)
@@ -144,7 +149,7 @@ class Coder:
             for row, own, lanes in zip(rows, found, active, strict=False):
                 own[:lanes] = take(x[:lanes], place[:lanes], row[:lanes])
             states[first + order], at[first + order] = x, place
-            blocks.append(Block(levels, gains, found.take(order.argsort(), 1)))
+            blocks.append(Block(*map(torch.from_numpy, (levels, gains, found.take(order.argsort(), 1)))))
         require((states == _LOW).all() and (at == ends).all(), DAMAGED)
         return with_codes(blocks, streams.escapes)
 
@@ -158,17 +163,13 @@ class Coder:
 
 def with_codes(blocks: Sequence[Block], escapes: Array) -> list[Block]:
     """`blocks`, which hold symbols, with the codes that those stand for."""
-
-    def places() -> Iterator[Array]:
-        for layer, block in enumerate(blocks):
-            rows, columns = np.divmod(np.flatnonzero(block.codes == ESCAPE), max(len(block.levels), 1))
-            yield np.stack([rows, np.full_like(rows, layer), columns - len(block.levels)])  # counted from the end
-
-    listed = np.concatenate(list(places()), 1)
-    listed = listed[:, np.lexsort(listed)]
+    found = [(block.codes == ESCAPE).nonzero().T.cpu().numpy() for block in blocks]
+    listed = np.concatenate(  # each one's coefficient, its layer, and its token counted from the end
+        [[rows, rows * 0 + at, columns - len(blocks[at].levels)] for at, (rows, columns) in enumerate(found)], 1
+    )
     require(listed.shape[1] <= len(escapes), DAMAGED)
-    done = [Block(block.levels, block.gains, block.codes.astype(np.int16) - ZERO) for block in blocks]
-    for layer, block in enumerate(done):
-        own = (listed[1] == layer).nonzero()[0]
-        block.codes[listed[0, own], listed[2, own]] = escapes[own]
+    values = torch.from_numpy(escapes[np.lexsort(listed).argsort()]).split([len(rows) for rows, _ in found])
+    done = [Block(block.levels, block.gains, block.codes.to(torch.int16).sub_(ZERO)) for block in blocks]
+    for block, (rows, columns), own in zip(done, found, values, strict=True):
+        block.codes[torch.from_numpy(rows), torch.from_numpy(columns)] = own.to(block.codes.device)
     return done

@@ -1,7 +1,9 @@
+import importlib
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import kvlab
 from kvlab.prefix import rans
@@ -20,14 +22,14 @@ def example(seed, held=(TOKENS, 40, 0, TOKENS), outliers=True):
         rows = rans.classes(base, levels, gains)
         codes = (rng.standard_t(8, rows.shape) * 0.75**0.5 * 2 ** ((rows - 12) / 4)).round()
         codes[rng.random(rows.shape) < 0.01 * outliers] = rng.choice([-32767, -128, -127, 60, 127, 128, 32767])
-        blocks.append(rans.Block(levels, gains, (codes * (rows >= 0)).astype(np.int16)))
+        blocks.append(rans.Block(*map(torch.from_numpy, (levels, gains, (codes * (rows >= 0)).astype(np.int16)))))
     return coder, blocks
 
 
 def assert_same(ours, theirs, tokens=None):
     for a, b in zip(ours, theirs, strict=True):
         for name, x in vars(a).items():
-            np.testing.assert_array_equal(x, getattr(b, name)[..., :tokens])
+            np.testing.assert_array_equal(x.cpu(), getattr(b, name)[..., :tokens])
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -48,8 +50,9 @@ def test_a_stream_takes_its_code_length_and_at_most_32_bits_more():
     coder, blocks = example(1, [TOKENS] * 4, outliers=False)
     ideal = 0
     for base, block in zip(coder.bases, blocks, strict=True):
-        rows = rans.classes(base, block.levels, block.gains)
-        counts = coder.counts[rows, rans.symbols(block.codes)][rows >= 0]
+        levels, gains, codes = block.arrays()
+        rows = rans.classes(base, levels, gains)
+        counts = coder.counts[rows, rans.symbols(codes)][rows >= 0]
         ideal += 8 * TOKENS - np.log2(counts.clip(1) / 4096).sum()
     assert ideal < 16 * len(coder.encode(blocks, TOKENS).words) < ideal + 32 * TOKENS
 
@@ -60,3 +63,17 @@ def test_a_changed_word_is_found_out():
     streams.words[100] ^= 0x5555
     with pytest.raises(kvlab.InputError, match="do not decode"):
         coder.decode(streams, [len(block.levels) for block in blocks])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_triton_decoder_gives_the_same_symbols(device, monkeypatch):
+    """On a CPU it runs in Triton's interpreter."""
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(device == "cpu")))
+    pytest.importorskip("triton")
+    decode, held = importlib.reload(importlib.import_module("kvlab.prefix.rans_triton")).decode, [40, 7, 0, 40]
+    coder, blocks = example(3, held)
+    streams = coder.encode(blocks, 40)
+    assert_same(decode(coder, streams, held, torch.device(device)), blocks)
+    streams.words[30] ^= 0x5555
+    with pytest.raises(kvlab.InputError, match="do not decode"):
+        decode(coder, streams, held, torch.device(device))

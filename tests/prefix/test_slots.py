@@ -1,0 +1,124 @@
+"""tests/fixtures/prefixes/v1 has a codec, a packed prefix, and a slot that llama-server b9222 saved for `model`."""
+
+import random
+import runpy
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from urllib.request import urlopen
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import kvlab
+from kvlab import slots
+from kvlab.prefix.slots import read_slot, write_slot
+from tests.checkpoints.models import tiny
+from tests.prefix.fitted import error, held, run
+from tests.runners.test_weights import saved
+
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests/fixtures/prefixes/v1"
+CODEC, IDS = FIXTURES / "prefix.safetensors", [7 * at * at % 251 for at in range(60)]
+
+
+@cache
+def model():
+    """Weights from integer arithmetic, as random floats may differ in their last bit between processors."""
+    hf = tiny("llama", bos_token_id=0, eos_token_id=0).requires_grad_(False)
+    for number, weight in enumerate(hf.parameters()):
+        codes = (torch.arange(weight.numel()) + number).square() * 7919 % 1009 % 251 - 125
+        weight.copy_(codes.view_as(weight) / 512 + (weight.ndim == 1))
+    return hf
+
+
+def gguf_file(folder):
+    runpy.run_path(ROOT / "scripts/write_gguf.py")["write_gguf"](saved(model(), folder), folder / "m.gguf", "gpt-2")
+    return folder / "m.gguf"
+
+
+@contextmanager
+def server(gguf, folder, *options):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = f"--host 127.0.0.1 --port {port} -t 1 -fa on --cache-ram 0 --no-warmup".split()
+    with subprocess.Popen(["llama-server", "-m", gguf, "--slot-save-path", folder, *flags, *options]) as process:
+        try:
+            for _ in range(600):
+                assert process.poll() is None
+                with suppress(OSError), urlopen(f"http://127.0.0.1:{port}/health"):
+                    break
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+def test_a_packed_prefix_of_version_1_unpacks_as_it_did():
+    cache, ids = kvlab.PrefixCodec.load(CODEC, model()).unpack((FIXTURES / "packed.kvpx").read_bytes())
+    assert ids.tolist() == IDS
+    torch.testing.assert_close(
+        torch.stack(held(cache)), load_file(FIXTURES / "unpacked.safetensors")["x"], atol=1e-3, rtol=0
+    )
+
+
+def test_a_recorded_slot_holds_the_models_own_cache_and_is_written_back_byte_for_byte():
+    data, layers = (FIXTURES / "slot.bin").read_bytes(), kvlab.PrefixCodec.load(CODEC, model()).packer.layers
+    prefix = read_slot(data, layers, interleaved=True)
+    assert prefix.ids.tolist() == IDS
+    exact = torch.cat(held(run(model(), torch.tensor([IDS]))[1]))
+    assert error(torch.stack([x for pair in prefix.layers for x in pair]), exact) < 0.01
+    assert write_slot(prefix, interleaved=True) == data
+
+
+def test_the_command_packs_and_unpacks_a_slot_with_the_gguf_file(tmp_path, capsys):
+    options, original = ["--codec", str(CODEC), "--model", str(gguf_file(tmp_path))], FIXTURES / "slot.bin"
+    assert slots.main(["pack", str(original), str(tmp_path / "packed"), *options]) == 0
+    assert slots.main(["unpack", str(tmp_path / "packed"), str(tmp_path / "slot"), *options]) == 0
+    assert 2 * (tmp_path / "packed").stat().st_size < original.stat().st_size == (tmp_path / "slot").stat().st_size
+    layers = kvlab.PrefixCodec.load(CODEC, model()).packer.layers
+    ours, theirs = (read_slot(path.read_bytes(), layers, True) for path in (tmp_path / "slot", original))
+    assert ours.slot == theirs.slot
+    assert error(ours.layers[0][0], theirs.layers[0][0]) < 0.2
+    assert slots.main(["unpack", str(original), str(tmp_path / "none"), *options]) == 2
+    assert "not a packed prefix" in capsys.readouterr().err
+    assert not (tmp_path / "none").exists()
+
+
+def test_an_unknown_version_and_a_damaged_slot_are_refused():
+    codec, data, rng = kvlab.PrefixCodec.load(CODEC, model()), (FIXTURES / "slot.bin").read_bytes(), random.Random(0)
+    wrong = [(data[:4] + b"\4" + data[5:], "has version 4"), (data + data, "more than one cache"), (b"", "not a slot")]
+    wrong += [(data[:8] + b"\xff" * 4 + data[12:], "cut off")]
+    wrong += [(data[: rng.randrange(4, len(data))], "cut off") for _ in range(20)]
+    for given, words in wrong:
+        with pytest.raises(kvlab.InputError, match=words):
+            codec.pack_slot(given)
+
+
+def test_the_example_reuses_and_extends_a_stored_document(tmp_path, capsys):
+    main, document = runpy.run_path(ROOT / "examples/prefix_generate.py")["main"], tmp_path / "document.txt"
+    arguments = [str(saved(model(), tmp_path)), str(CODEC), str(document), " and", "--store", str(tmp_path / "store")]
+    counts = []
+    for lines in (3, 5, 5):
+        document.write_text("the sea and the hill\n" * lines)
+        main(arguments)
+        counts.append([int(word) for word in capsys.readouterr().out.split()[1:4:2]])
+    (none, short), (again, long), whole = counts
+    assert (none, again, whole) == (0, short, [long, long])
+
+
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server")
+@pytest.mark.parametrize("options", [(), ("-np", "2")], ids=["one stream", "two streams"])
+def test_a_restarted_server_reuses_the_tokens_of_a_packed_slot(tmp_path, options):
+    gguf, complete = gguf_file(tmp_path), runpy.run_path(ROOT / "examples/prefix_llama_server.py")["complete"]
+    codec, reused = kvlab.PrefixCodec.load(CODEC, gguf), []
+    for length in (30, 50, 60):
+        with server(gguf, tmp_path, "-c", "512", *options) as url:
+            reply = complete(url, tmp_path / "slot", codec, kvlab.PrefixStore(tmp_path, codec), IDS[:length], 1)
+        reused.append(reply["timings"]["cache_n"])
+    assert reused == [0, 30, 50]
