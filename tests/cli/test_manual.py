@@ -44,8 +44,8 @@ def shrink(file, **changes):
 def test_the_commands_run_on_a_tiny_model(cli, page):
     shrink("model/smollm2_135m.yaml", name=None, family="llama")
     shrink("data/builtin.yaml", window=192, windows=1)
-    shrink("runner/search.yaml", presets=["mode=m0 mode.bits=2"])
-    shrink("runner/retrieval.yaml", lengths=[768], depths=[0.5], lookups=1)
+    shrink("runner/search.yaml", presets=["mode=m0 mode.bits=2"], task_samples=1)
+    shrink("runner/tasks.yaml", names=["niah_multikey_2"], lengths=[512], samples=1, questions=2)
     shrink("runner/generate.yaml", new_tokens=4)
     shutil.copy(ROOT / "README.md", ".")
     for part in (tiny_model("gpt2"), tiny_tokenizer()):
