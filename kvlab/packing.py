@@ -72,4 +72,5 @@ class PrefixCodec:
     def _interleaved(self) -> bool:
         kind = self._config.model_type
         require(kind in ARCHITECTURES, f"kvlab knows llama.cpp's slots for {', '.join(ARCHITECTURES)}, not for {kind}.")
+        require(not any(layer.window for layer in self.packer.layers), "kvlab knows no slots for sliding layers.")
         return kind == "llama"

@@ -31,7 +31,19 @@ T = TypeVar("T")
 _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "gguf", "constriction")
 _CALIBRATION_WINDOW = 1024
 # No edit in these packages changes a trace, so work on a codec or a plot keeps the cached ones.
-_NOT_IN_A_TRACE = ("cache", "cli", "codecs", "config", "jobs", "pages", "policies", "results", "runners", "search")
+_NOT_IN_A_TRACE = (
+    "cache",
+    "cli",
+    "codecs",
+    "config",
+    "jobs",
+    "pages",
+    "policies",
+    "prefix",
+    "results",
+    "runners",
+    "search",
+)
 
 
 class Shared:

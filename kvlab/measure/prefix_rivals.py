@@ -1,7 +1,7 @@
 """Other ways to store a prefix: an engine's cache type, lossless compression, and one transform across all layers."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -32,9 +32,9 @@ def _deflated(x: Tensor) -> int:
     return len(zlib.compress(np.ascontiguousarray(planes).data, 1))
 
 
-def _sized(pack: object) -> Method:
+def _sized(pack: Callable[[Prefix], tuple[int, Prefix]]) -> Method:
     """`pack` gives a size and the prefix as it would come back. It writes no file, so it is not timed."""
-    return Method(pack, lambda packed: packed[0], lambda packed: packed[1], timed=False)  # type: ignore[arg-type]
+    return Method(pack, lambda packed: packed[0], lambda packed: packed[1], timed=False)
 
 
 def as_file(plan: Plan) -> Method:

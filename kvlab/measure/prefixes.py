@@ -1,10 +1,10 @@
 """What a way of storing prefixes costs: bytes, time, and the drift and answers of what follows."""
 
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import pandas as pd
@@ -53,12 +53,13 @@ class Method:
 
 
 class Prefixes:
-    """The model's prefixes and gradients, each computed once and kept on disk for as long as this object lives."""
+    """The model's prefixes and gradients, each computed once for a sweep and kept on disk."""
 
     def __init__(self, context: Context) -> None:
-        self._temporary = tempfile.TemporaryDirectory(prefix="kvlab-")
-        self.folder, self._samples = Path(self._temporary.name), dict[str, Sample]()
-        self._context = context
+        temporary, self._samples = context.shared.latest(
+            "samples", context.run_key("prefixes"), lambda: (TemporaryDirectory(prefix="kvlab-"), dict[str, Sample]())
+        )
+        self._context, self.folder = context, Path(temporary.name)
 
     def samples(self, trials: Sequence[Trial], seed: int, copying: bool) -> list[Sample]:
         model, keys = self._context.model, []

@@ -80,6 +80,7 @@ class Packed:
         states = {name.removeprefix(_STATE): x for name, x in tensors.items() if name.startswith(_STATE)}
         codec, model = _HASHES.unpack_from(body)
         streams, slot = Streams(words, lengths, escapes), tuple(tensors["slot"].tolist())
+        require(not slot or (len(slot) == 3 and 0 <= slot[1] < slot[0] < 1 << 16), UNSOUND)
         return cls(codec, model, ids, streams, tensors["first"], tensors["like"].dtype, states, slot)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import pandas as pd
 from pydantic import Field
 
-from kvlab.errors import InputError, explained, require
+from kvlab.errors import InputError, require
 from kvlab.files.disk import hash_json
 from kvlab.jobs.job import Runner
 from kvlab.measure.context import Context, corpus_hash
@@ -82,7 +82,7 @@ class PrefixRunner(Runner):
         if self.task_drop:
             self._recall(context).check_model(context)
         corpus, settings = context.calibration_corpus, context.settings
-        prefixes = context.shared.latest("samples", context.run_key("prefixes"), lambda: Prefixes(context))
+        prefixes = Prefixes(context)
         fitting, checking = ([Trial.of_text(window) for window in part] for part in split_windows(corpus))
         samples = prefixes.samples(fitting, settings.calibration.seed, bool(settings.calibration.mix))
         tables = self._fit(context, prefixes, samples, checking)
@@ -157,10 +157,9 @@ class PrefixRunner(Runner):
             except InputError as error:
                 remarks.append(f"'{policy.name}' is left out: {error}")
         try:
-            with explained("One transform across all layers is left out: "):
-                components = Components.fit(context.layout.cached, samples, bits)
+            components = Components.fit(context.layout.cached, samples, bits)
         except InputError as error:
-            remarks.append(str(error))
+            remarks.append(f"One transform across all layers is left out: {error}")
         else:
             step = find_step(lambda step: prefixes.bits(components.method(step), checking[:2]), bits, 1, -1, 0.05, 8)
             yield "one transform across all layers", components.method(step), components.nbytes
