@@ -22,7 +22,7 @@ _DEPTHS = (0.1, 0.5, 0.9)
 _TOKENS_A_LOOKUP, _MOST_LOOKUPS = 128, 12  # at each depth
 _FEWEST_FOUND = 0.3
 _SHORTEST, MOST_SAMPLES = 512, 2000
-_LONGER = "Raise search.task_length."
+_LONGER = "Raise search.task_length, or for a prefix data.window."
 
 Use = Literal["choosing", "scored"]
 

@@ -33,7 +33,7 @@ class Sample:
 
     @classmethod
     def write(cls, path: Path, layers: Sequence[Layer], prefix: Prefix, gradients: Sequence[Prefix]) -> Self:
-        tensors, tokens = {}, len(prefix.ids)
+        tensors, tokens = dict[str, Tensor](), len(prefix.ids)
         for number, layer in enumerate(layers):
             x, *pulls = (to_vectors(layer, *own.layers[number], tokens)[1 - tokens :] for own in (prefix, *gradients))
             tensors |= {f"x{number}": x.cpu(), f"g{number}": torch.stack(pulls).bfloat16().cpu()}
