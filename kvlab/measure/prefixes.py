@@ -122,7 +122,7 @@ class Prefixes:
     def _timed(self, run: Callable[[Any], T], given: Any) -> tuple[T, float]:
         started, result = time.perf_counter(), run(given)
         if self._context.device.type != "cpu":
-            torch.accelerator.synchronize()
+            torch.accelerator.synchronize(self._context.device)
         return result, time.perf_counter() - started
 
 

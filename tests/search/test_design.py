@@ -38,7 +38,7 @@ def selector(family="llama", quiet_values=False):
         tokens, ledger = measure_drift(model, plan, checking, hidden.__getitem__)
         return tokens["kl"].mean(), ledger
 
-    return Selector(pricer, pricer, BitCounter(model.layout, WINDOWS[0].scored + 1), trial)
+    return Selector(pricer, pricer, BitCounter(model.layout, WINDOWS[0].scored + 1), trial, lambda plan: 0.0)
 
 
 def design(own, ages, target):
