@@ -10,39 +10,34 @@ import kvlab
 RESULTS = Path(__file__).parents[1] / "results"
 # A folder, a label in it, and the name to show.
 IN_THE_TABLE = [
-    ("llamacpp", "q8_0", "llama.cpp q8_0"),
-    ("vllm", "fp8", "vLLM fp8"),
-    ("llamacpp", "q4_0", "llama.cpp q4_0"),
-    ("methods", "KIVI 2-bit", "KIVI 2-bit"),
-    ("methods", "KVQuant 3-bit", "KVQuant 3-bit"),
-    ("methods", "TurboQuant 3-bit", "TurboQuant 3-bit"),
-    ("search_fixed", "search bits=3 space=fixed", "searched: 3 bits, fixed rate"),
-    ("search", "search bits=2.25", "searched: 2.25 bits"),
-    ("search_budgets", "search bits=1", "searched: 1 bit"),
+    *(("tasks_135m", label, label) for label in ("llama.cpp q8_0", "vLLM fp8", "llama.cpp q4_0")),
+    *(("tasks_135m", label, label) for label in ("KIVI 2-bit", "KVQuant 3-bit", "TurboQuant 3-bit")),
+    ("tasks_135m", "searched 1.25 mix", "searched: 1.25 bits"),
+    ("tasks_135m", "searched 1 mix", "searched: 1 bit"),
 ]
 ONLY_IN_THE_PLOT = [
+    ("search", "search bits=2.25", "searched: 2.25 bits, no mix"),
     ("llamacpp", "q5_0", "llama.cpp q5_0"),
     ("vllm", "turboquant_k8v4", "vLLM turboquant_k8v4"),
     ("vllm", "nvfp4", "vLLM nvfp4"),
     ("methods", "KIVI 4-bit", "KIVI 4-bit"),
     ("methods", "KVQuant 2-bit", "KVQuant 2-bit"),
-    ("methods", "TurboQuant 2-bit", "TurboQuant 2-bit"),
     ("methods", "QuantizedCache 4-bit", "QuantizedCache 4-bit"),
 ]
 
 
-def rows(chosen: list[tuple[str, str, str]]) -> pd.DataFrame:
+def rows(chosen: list[tuple[str, str, str]], runners: tuple[str, ...] = ("evaluate", "search")) -> pd.DataFrame:
     found = []
     for folder, label, name in chosen:
         summary = kvlab.load(RESULTS / folder).summary
-        found.append(summary.set_index("label").loc[[label]].assign(label=name))
+        found.append(summary[summary["runner"].isin(runners)].set_index("label").loc[[label]].assign(label=name))
     return pd.concat(found, ignore_index=True)
 
 
 def table() -> str:
-    lines = ["| policy | bits per value | KL | perplexity drift |", "| --- | --- | --- | --- |"]
-    for row in rows(IN_THE_TABLE).itertuples():
-        lines.append(f"| {row.label} | {row.bits_per_value:.2f} | {row.kl:#.2g} | {row.ppl_drift:+.1%} |")
+    lines = ["| policy | bits per value | KL | perplexity drift | lookups found |", "| --- | --- | --- | --- | --- |"]
+    for row, score in zip(rows(IN_THE_TABLE).itertuples(), rows(IN_THE_TABLE, ("tasks",))["task_score"], strict=True):
+        lines.append(f"| {row.label} | {row.bits_per_value:.2f} | {row.kl:#.2g} | {row.ppl_drift:+.1%} | {score:.1%} |")
     return "\n".join(lines)
 
 

@@ -46,6 +46,7 @@ def test_the_commands_run_on_a_tiny_model(cli, page):
     shrink("data/builtin.yaml", window=192, windows=1)
     shrink("runner/search.yaml", presets=["mode=m0 mode.bits=2"], task_samples=1)
     shrink("runner/tasks.yaml", names=["niah_multikey_2"], lengths=[512], samples=1, questions=2)
+    shrink("runner/prefix.yaml", task_samples=0, rivals=False)
     shrink("runner/generate.yaml", new_tokens=4)
     shutil.copy(ROOT / "README.md", ".")
     for part in (tiny_model("gpt2"), tiny_tokenizer()):
