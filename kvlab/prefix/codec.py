@@ -192,7 +192,7 @@ class Packer:
     ) -> None:
         """Take the tokens from `start` on through the layers. `code` gives a block, and `keep` gets it decoded."""
         distinct, index = ids[start:].to(self.embeddings.device).unique(return_inverse=True)
-        embeddings, decoded = self.embeddings[distinct].to(dtype), dict[int, Tensor]()
+        embeddings, decoded = self.embeddings[distinct].to(dtype), dict[int | None, Tensor]()
         sources = [source_of(self.layers, number) for number in range(len(self.layers))]
         for number, (own, count) in enumerate(zip(self._own, self._coded(len(ids), start), strict=True)):
             source = embeddings.new_empty(count, 0) if sources[number] is None else decoded[sources[number]]
