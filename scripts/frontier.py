@@ -14,6 +14,7 @@ IN_THE_TABLE = [
     *(("tasks_135m", label, label) for label in ("KIVI 2-bit", "KVQuant 3-bit", "TurboQuant 3-bit")),
     ("tasks_135m", "searched 1.25 mix", "searched: 1.25 bits"),
     ("tasks_135m", "searched 1 mix", "searched: 1 bit"),
+    ("tasks_135m", "searched 1 prose", "searched: 1 bit, no mix"),
 ]
 ONLY_IN_THE_PLOT = [
     ("search", "search bits=2.25", "searched: 2.25 bits, no mix"),
