@@ -13,8 +13,8 @@ from kvlab.errors import require
 from kvlab.measure.context import Context
 from kvlab.measure.tasks import answer
 from kvlab.models.configs import context_length
-from kvlab.policies.plan import Plan, make_plan
-from kvlab.policies.registry import build_policy
+from kvlab.policies.plan import Plan
+from kvlab.policies.registry import exact_plan
 from kvlab.results.answers import summarize_answers
 from kvlab.tasks import needles
 
@@ -47,7 +47,7 @@ class Recall:
 
     def check_model(self, context: Context) -> None:
         """Refuse a model that finds too few lookups for a loss of them to show."""
-        exact = make_plan(build_policy({"type": "none"}), context.layout)
+        exact = exact_plan(context.layout)
         found = replace(self, samples=min(self.samples, 2))._table(context, exact, "choosing")[0]["score_ref"].mean()
         require(
             found >= _FEWEST_FOUND,

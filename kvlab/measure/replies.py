@@ -20,8 +20,8 @@ from kvlab.models.decoding import stop_tokens
 from kvlab.models.paged import LiveCache
 from kvlab.models.positions import forget_longer_sequences
 from kvlab.models.replying import Reply, check_drafts, check_going_on, feed, finish, fork
-from kvlab.policies.plan import Plan, make_plan
-from kvlab.policies.registry import build_policy
+from kvlab.policies.plan import Plan
+from kvlab.policies.registry import exact_plan
 from kvlab.tasks.cases import Ask, Case
 from kvlab.tasks.framing import shared_length
 from kvlab.tasks.loops import loops
@@ -60,11 +60,11 @@ class Replier:
         width = context.config.get_text_config(decoder=True).hidden_size * context.settings.backend.torch_dtype.itemsize
 
         def capture(folder: Path, content: Content) -> None:
-            writer, exact = TraceWriter(folder, context.layout, content), build_policy({"type": "none"})
+            writer, exact = TraceWriter(folder, context.layout, content), exact_plan(context.layout)
             check_going_on(context.model)
             for case in progress(self.cases, "answering unquantized", "context"):
                 drafts = [ask.draft[: ask.new_tokens] for ask in case.asks]
-                for reply, _ in self._replies(make_plan(exact, context.layout), case, drafts, None):
+                for reply, _ in self._replies(exact, case, drafts, None):
                     ids = torch.tensor(reply.text)
                     writer.end_window(ids, torch.arange(len(ids)), torch.stack(reply.hidden))
             writer.finish({"versions": versions()})

@@ -13,8 +13,7 @@ from kvlab.models.linears import fast_linears
 from kvlab.models.model import Model
 from kvlab.models.paged import LiveCache
 from kvlab.models.router import route
-from kvlab.policies.plan import make_plan
-from kvlab.policies.registry import build_policy
+from kvlab.policies.registry import exact_plan
 
 _CHUNK = 128  # tokens whose logits exist at once
 
@@ -52,7 +51,7 @@ def feed(model: Model, cache: LiveCache, rows: Sequence[Sequence[int]]) -> Tenso
 
 def check_going_on(model: Model) -> None:
     """Refuse a model that drops its recurrent state when a later pass has several tokens, as Jamba does."""
-    exact = make_plan(build_policy({"type": "none"}), model.layout)
+    exact = exact_plan(model.layout)
     if (cache := LiveCache(model.hf, exact)).is_recurrent:
         whole = feed(model, LiveCache(model.hf, exact), [range(8)])[:, 4:].float()
         feed(model, cache, [range(4)])

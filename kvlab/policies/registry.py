@@ -5,8 +5,10 @@ from typing import Any
 
 from kvlab.codecs.specs import plain
 from kvlab.errors import InputError, require, suggest
+from kvlab.layout import Layout
 from kvlab.options import build
 from kvlab.plugins import named_classes
+from kvlab.policies.plan import Plan, make_plan
 from kvlab.policies.policy import Policy
 
 FORMAT_VERSION = 1
@@ -45,3 +47,8 @@ def _spell_out(rule: Any, number: int) -> Any:
     require("codec" not in rule, f"policy.rules[{number}] has both a codec and a ladder. Keep one.")
     selectors = {key: value for key, value in rule.items() if key != "ladder"}
     return {**selectors, "codec": {"name": "ladder", "candidates": rule["ladder"]}}
+
+
+def exact_plan(layout: Layout) -> Plan:
+    """The plan that stores nothing."""
+    return make_plan(build_policy({"type": "none"}), layout)

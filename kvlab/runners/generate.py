@@ -25,7 +25,7 @@ from kvlab.models.decoding import greedy, stop_tokens
 from kvlab.models.paged import LiveCache, check_holds_bytes
 from kvlab.options import Count
 from kvlab.policies.plan import Plan, make_plan
-from kvlab.policies.registry import build_policy
+from kvlab.policies.registry import exact_plan
 
 MAX_NEW_TOKENS = 1 << 18
 _SCORES = ["same_text", "first_difference", "agreement", "repetition", "repetition_ref"]
@@ -72,7 +72,7 @@ class Generate(Runner):
     def run(self, context: Context) -> Sequence[Outcome]:
         prompts, plan, tokenizer = self._prompts(context), ready_plan(context), context.tokenizer
         key = context.run_key("generate", corpus_hash(_corpus(prompts, [[]] * len(prompts))), self.new_tokens)
-        exact = make_plan(build_policy({"type": "none"}), context.layout)
+        exact = exact_plan(context.layout)
         references = context.shared.once(key, lambda: [text for text, _ in self._write(context, exact, prompts)])
         rows = [
             {
