@@ -38,3 +38,8 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_unconfigure():
+    """Triton reports objects that are still frozen at exit as leaks."""
+    gc.unfreeze()

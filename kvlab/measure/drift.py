@@ -48,9 +48,25 @@ def drift_table(
     frames = []
     for number, (window, hidden) in enumerate(zip(progress(windows, "logits"), passes, strict=True)):
         theirs, targets = reference(number)[window.scored].to(hidden.device), window.ids[window.scored + 1]
-        place = {"window": number, "position": window.scored.numpy(), "token_id": targets.numpy()}
-        frames.append(pd.DataFrame(place | token_drift(theirs, hidden[window.scored], targets, head, reference_head)))
-    return pd.concat(frames, ignore_index=True)
+        frames.append(drift_rows(window.scored, targets, theirs, hidden[window.scored], head, reference_head))
+    return by_window(frames)
+
+
+def drift_rows(
+    positions: Tensor,
+    targets: Tensor,
+    reference: Tensor,
+    hidden: Tensor,
+    head: Head,
+    reference_head: Head | None = None,
+) -> pd.DataFrame:
+    """One window's rows, from the hidden states at `positions`, which predict `targets`."""
+    place = {"position": positions.numpy(), "token_id": targets.numpy()}
+    return pd.DataFrame(place | token_drift(reference, hidden, targets, head, reference_head))
+
+
+def by_window(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    return pd.concat(dict(enumerate(frames)), names=["window"]).reset_index("window").reset_index(drop=True)
 
 
 def token_table(drift: pd.DataFrame, tokenizer: Any) -> pd.DataFrame:

@@ -15,7 +15,7 @@ from torch import Tensor
 from kvlab.data.windows import Window
 from kvlab.files.disk import hash_json
 from kvlab.measure.context import Context
-from kvlab.measure.logits import token_drift
+from kvlab.measure.drift import by_window, drift_rows
 from kvlab.measure.progress import progress
 from kvlab.models.identity import layer_devices
 from kvlab.models.prefixes import prefill, prefix_gradients, resume
@@ -88,9 +88,8 @@ class Prefixes:
             times = {"pack_seconds": packing, "unpack_seconds": unpacking} if method.timed else {}
             rows.append(row | {"prefill_seconds": seconds} | times)
             hidden, targets = self._follow(restored, trial), window.ids[window.scored + 1]
-            place = {"window": number, "position": window.scored.numpy(), "token_id": targets.numpy()}
-            drift.append(pd.DataFrame(place | token_drift(reference.to(hidden.device), hidden, targets, model.logits)))
-        return pd.DataFrame(rows), pd.concat(drift, ignore_index=True)
+            drift.append(drift_rows(window.scored, targets, reference.to(hidden.device), hidden, model.logits))
+        return pd.DataFrame(rows), by_window(drift)
 
     @property
     def _devices(self) -> dict[int, torch.device]:

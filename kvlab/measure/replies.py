@@ -14,16 +14,16 @@ from torch import Tensor
 from kvlab.cache.accounting import Ledger
 from kvlab.data.tokenizer import decode
 from kvlab.measure.context import Context, source_hash, versions
-from kvlab.measure.logits import token_drift
+from kvlab.measure.drift import drift_rows
 from kvlab.measure.progress import progress
 from kvlab.models.decoding import stop_tokens
 from kvlab.models.paged import LiveCache
 from kvlab.models.positions import forget_longer_sequences
 from kvlab.models.replying import Reply, check_drafts, check_going_on, feed, finish, fork
+from kvlab.numerics.sequences import shared_length
 from kvlab.policies.plan import Plan
 from kvlab.policies.registry import exact_plan
 from kvlab.tasks.cases import Ask, Case
-from kvlab.tasks.framing import shared_length
 from kvlab.tasks.loops import loops
 from kvlab.traces.trace import Content, Trace, TraceWriter
 
@@ -50,8 +50,7 @@ class Replier:
                     rows.append(self._row(ask, reference, reply.text))
                     start = len(case.context) + len(ask.ids) - 1
                     theirs, targets = trace.hidden(number).to(along.device), torch.tensor(reference)
-                    place = {"position": range(start, start + len(reference)), "token_id": reference}
-                    drift.append(pd.DataFrame(place | token_drift(theirs, along, targets, model.logits)))
+                    drift.append(drift_rows(start + torch.arange(len(targets)), targets, theirs, along, model.logits))
                 yield rows, pd.concat(drift)
 
     def _reference(self) -> AbstractContextManager[Trace]:

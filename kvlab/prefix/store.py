@@ -12,6 +12,7 @@ import torch
 
 from kvlab.errors import InputError, require
 from kvlab.files.disk import size_text, user_path
+from kvlab.numerics.sequences import shared_length
 from kvlab.prefix.codec import Packer
 from kvlab.prefix.rans import Array
 
@@ -44,7 +45,7 @@ class PrefixStore:
         require(size <= self._limit, f"This prefix takes {size_text(size)}, more than the whole store. Raise limit_gb.")
         with self._transaction() as database:
             for number, own, _ in self._entries(database):
-                if _shared(own, ids) == len(own) and (cuts or len(own) == len(ids)):
+                if shared_length(own, ids) == len(own) and (cuts or len(own) == len(ids)):
                     database.execute("DELETE FROM entries WHERE id = ?", [number])
             newer = "SELECT id, SUM(size) OVER (ORDER BY used DESC, id DESC) AS total FROM entries"
             past = f"SELECT id FROM ({newer}) WHERE total > ?"
@@ -60,7 +61,7 @@ class PrefixStore:
             ids.ndim == 1 or ids.shape[:-1] == (1,), f"token_ids is [tokens] or [1, tokens], not {list(ids.shape)}."
         )
         with self._transaction() as database:
-            found = [(_shared(own, ids.ravel()), len(own), cuts, at) for at, own, cuts in self._entries(database)]
+            found = [(shared_length(own, ids.ravel()), len(own), cuts, at) for at, own, cuts in self._entries(database)]
             usable = [(count, -whole, at) for count, whole, cuts, at in found if count and (cuts or count == whole)]
             if not usable:
                 return None
@@ -81,8 +82,3 @@ class PrefixStore:
                 yield database
         except sqlite3.Error as error:
             raise InputError(f"Cannot use the store {self.path}: {error}.") from error
-
-
-def _shared(a: Array, b: Array) -> int:
-    size = min(len(a), len(b))
-    return int(np.append(a[:size] != b[:size], True).argmax())

@@ -5,20 +5,11 @@ from dataclasses import dataclass
 
 from kvlab.data.template import Template
 from kvlab.data.tokenizer import Tokenizer, added_bos, encode
+from kvlab.numerics.sequences import shared_length
 from kvlab.tasks.task import Question
 
 SLACK = 8  # tokens that a reply may take beyond the plain answer, for each expected string
 SPARE = 32  # and those for words of its own, where no cue leads straight to the answer
-
-
-def shared_length(first: Sequence[int], *others: Sequence[int]) -> int:
-    """How many tokens all begin with."""
-    size = len(first)
-    for other in others:
-        if first[:size] != other[:size]:
-            pairs = enumerate(zip(first[:size], other, strict=False))
-            size = next((at for at, (a, b) in pairs if a != b), min(size, len(other)))
-    return size
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ from kvlab.data.replies import Transcript
 from kvlab.data.template import Template
 from kvlab.data.tokenizer import decode, encode
 from kvlab.errors import InputError, explained, require
+from kvlab.numerics.sequences import shared_length
 from kvlab.tasks.calls import Call
 from kvlab.tasks.cases import Ask, Case
 from kvlab.tasks.files import Conversation, Document
-from kvlab.tasks.framing import SPARE, Framing, shared_length
+from kvlab.tasks.framing import SPARE, Framing
 from kvlab.tasks.judges import AnswerJudge, TurnJudge, json_value, same_calls, word_overlap
 from kvlab.tasks.loops import loops
 from kvlab.tasks.outputs import OutputReader, Said, last_reply
