@@ -65,7 +65,7 @@ def execute(job: Job, record: Mapping[str, Any], shared: Shared) -> JobStatus:
         with tempfile.TemporaryDirectory(prefix="kvlab-") as scratch, settings.backend.configured(), torch.no_grad():
             outcomes = job.runner.run(Context(settings, shared, Path(scratch)))
             row = {**_row(job, device), "status": "ok", "seconds": time.perf_counter() - started}
-            _commit(settings.out, name, row, outcomes, record)
+            _commit(settings.out, name, row, outcomes, record, settings.model.remarks * ("model" in record["hashes"]))
     except Exception as error:
         return fail(job, record, error, time.perf_counter() - started)
     return JobStatus(name, "ok", outcomes[0].text)
@@ -100,12 +100,14 @@ def _row(job: Job, device: str) -> dict[str, Any]:
     }
 
 
-def _commit(out: Path, name: str, row: dict[str, Any], outcomes: Sequence[Outcome], record: dict[str, Any]) -> None:
+def _commit(
+    out: Path, name: str, row: dict[str, Any], outcomes: Sequence[Outcome], record: dict[str, Any], remarks: list[str]
+) -> None:
     # The job's own row is written last, since that is what marks it as finished.
     for number, outcome in reversed(list(enumerate(outcomes))):
         suffix = f"-{number}" if number else ""
         summary = {**row, "settings": row["settings"] + suffix, **outcome.summary}
-        if missing := interval_remarks(summary):
+        if missing := [*remarks, *interval_remarks(summary)]:
             summary["remarks"] = [*summary.get("remarks", ()), *missing]
         notes = {"text": outcome.text, "exports": list(outcome.exports)}
         write_job(out, name + suffix, summary, outcome.tables, record | notes, outcome.exports)
@@ -149,6 +151,7 @@ def _explain(error: Exception, job: Job) -> str:
         "backend.batch_size=1": backend.batch_size > 1,
         "yardstick=false": "yardstick" in job.runner.uses and measures_bf16(job.settings),
         "backend.dtype=bfloat16": backend.torch_dtype.itemsize > 2,
-        "backend.device_map=auto": backend.device_map is None,
+        "backend.device_map=auto": backend.device_map is None and not job.settings.model.shape,
+        "fewer model.layers": bool(job.settings.model.shape),
     }
     return f"Out of memory. Try {' or '.join(remedy for remedy, applies in remedies.items() if applies)}."

@@ -126,7 +126,8 @@ class Bench(Runner):
         plot = context.scratch / "bench.png"
         plot.write_bytes(encode(speed(table, title), "png"))
         where = f"Every timing: {settings.out / 'bench.parquet'}\nPlot: {settings.out / plot.name}"
-        blocks = [f"{title}\nMedians, with the least and the most.", speed_text(table, ratios), "\n".join(notes), where]
+        heading = "\n".join([title, *settings.model.remarks, "Medians, with the least and the most."])
+        blocks = [heading, speed_text(table, ratios), "\n".join(notes), where]
         # A protocol of its own, so that a benchmark is never ranked among policies.
         summary = {"protocol": hash_json([self.name, title])[:12], "protocol_text": title, "threads": threads}
         tables = {"bench": table, "bench_ratios": ratios}

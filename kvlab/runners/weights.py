@@ -40,7 +40,10 @@ class Weights(Runner):
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
         require(self.reference, "runner=weights needs the original model. Add weights.reference=ID_OR_FOLDER.")
-        require(context.settings.model.name, "A tiny model has no checkpoint. Use model=hf model.name=FOLDER_OR_GGUF.")
+        require(
+            context.settings.model.name,
+            "A tiny model has no checkpoint, nor has a random one. Use model=hf model.name=FOLDER_OR_GGUF.",
+        )
         hashes, reference = context.input_hashes(), self._reference(context)
         _pairs(context, reference)
         require(

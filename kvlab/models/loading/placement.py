@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 Place = int | str  # a GPU's number, mps, cpu or disk
 _MAKE_ROOM = "Free some space, or point KVLAB_CACHE elsewhere."
+_SPREAD = "backend.device_map=auto spread it over GPUs, memory and disk"
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -58,7 +59,7 @@ def free_memory(place: Place) -> int:
     return free
 
 
-def place_model(needs: Footprint, backend: Backend, label: str, offload: Path) -> dict[str, Any]:
+def place_model(needs: Footprint, backend: Backend, label: str, offload: Path, remedy: str = _SPREAD) -> dict[str, Any]:
     """The arguments of `from_pretrained` that place the model. One that cannot fit is refused."""
     device = backend.resolve()
     main: Place = device.index if device.type == "cuda" else device.type
@@ -74,7 +75,7 @@ def place_model(needs: Footprint, backend: Backend, label: str, offload: Path) -
     for place, weights in held.items():
         free, where = free_memory(place), f"cuda:{place}" if isinstance(place, int) else place
         said = f"{label} in {backend.dtype} needs {size_text(weights)} on {where} for its weights"
-        require(weights <= free, f"{said}, and {size_text(free)} is free. {_advice(backend)}")
+        require(weights <= free, f"{said}, and {size_text(free)} is free. {_advice(backend, remedy)}")
         if place == main and weights + needs.working > free:
             log.warning(
                 "%s and about %s for a pass, and %s is free. If it runs out, lower data.window or backend.batch_size.",
@@ -101,6 +102,6 @@ def _held(needs: Footprint, places: dict[str, Place]) -> Counter[Place]:
     return held
 
 
-def _advice(backend: Backend) -> str:
+def _advice(backend: Backend, remedy: str) -> str:
     halve = "Use backend.dtype=bfloat16, or let" if backend.torch_dtype.itemsize > 2 else "Let"
-    return f"{halve} backend.device_map=auto spread it over GPUs, memory and disk."
+    return f"{halve} {remedy}."

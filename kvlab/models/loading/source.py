@@ -34,10 +34,11 @@ from kvlab.files.disk import (
 )
 from kvlab.files.text import read_json
 from kvlab.models.backend import Backend
-from kvlab.models.loading import dequantized, tiny
+from kvlab.models.loading import dequantized, shaped, tiny
 from kvlab.models.loading.architecture import auto_class
 from kvlab.models.loading.placement import Footprint, footprint, place_model
 from kvlab.models.private import hub_revision
+from kvlab.options import Count
 from kvlab.policies.engines.kv_scales import read_kv_scales
 from kvlab.policies.policy import Policy
 
@@ -48,21 +49,28 @@ _MAKE_ROOM = "Free some space, or point HF_HOME elsewhere."
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A hub id, a folder or a GGUF file as `name`; or a tiny seeded model of a `family`."""
+    """A hub id, a folder or a GGUF file as `name`; or seeded weights, for a tiny `family` or a real `shape`."""
 
     name: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
     family: str | None = None
     seed: int = 0
+    shape: str | None = None
+    layers: Count | None = None  # of the shape's, the first so many
 
     def __post_init__(self) -> None:
-        require(self.name or self.family, "give model.name a hub id, a folder or a GGUF file.")
-        if self.family:
+        require(self.name or self.family or self.shape, "give model.name a hub id, a folder or a GGUF file.")
+        require(self.shape or self.layers is None, "only model=random can be cut to fewer layers.")
+        if self.shape:
+            bare = not (self.name or self.revision or self.trust_remote_code or self.family)
+            require(bare, "a shape goes with model=random, which takes only shape, layers and seed.")
+            require(0 <= self.seed < 2**63, f"seed must be from 0 to 2**63 - 1, not {self.seed}.")
+        elif self.family:
             bare = not (self.name or self.revision or self.trust_remote_code)
             require(bare, "a tiny model takes only family and seed. Use model=hf for a model of your own.")
         else:
-            require(self.seed == 0, "only a tiny model has a seed.")
+            require(self.seed == 0, "only a tiny model has a seed, and model=random.")
 
     @classmethod
     def of(cls, model: Any) -> "ModelSource | None":
@@ -76,10 +84,19 @@ class ModelSource:
 
     @property
     def label(self) -> str:
+        if self.shape:
+            return f"random {Path(self.shape).name}" + (f" ({self.layers}-layer)" if self.layers else "")
         return self.name or f"tiny {self.family}"
 
+    @property
+    def remarks(self) -> list[str]:
+        said = (
+            "The weights are random: times and memory are real, but quality figures (KL, errors, scores) mean nothing."
+        )
+        return [said] if self.shape else []
+
     def complete(self, policy: Policy) -> Policy:
-        """`policy` with the settings that it takes from this model's files. A tiny model has none."""
+        """`policy` with the settings that it takes from this model's files. A seeded model has none."""
         return policy.for_checkpoint(str(self.files())) if self.name and policy.reads_checkpoint else policy
 
     def files(self, weights: bool = True) -> Path:
@@ -96,6 +113,9 @@ class ModelSource:
     def config(self) -> Any:
         if self.family:
             return tiny.tiny_config(self.family.lower())
+        if self.shape:
+            with self._reading("config"):
+                return shaped.shape_config(self.shape, self.layers)
         path = self.files(weights=False)
         with self._reading("config"):
             if dequantized.is_quantized(path):
@@ -103,7 +123,7 @@ class ModelSource:
             return AutoConfig.from_pretrained(path, trust_remote_code=self.trust_remote_code)
 
     def tokenizer(self) -> Any:
-        if self.family:
+        if not self.name:
             return tiny.tiny_tokenizer()
         path = self.files(weights=False)
         with self._reading("tokenizer"):
@@ -116,6 +136,9 @@ class ModelSource:
         """A hash of the weights and the config. Saved tables and traces hold it, so what it covers cannot change."""
         if self.family:
             return hash_json([self.family.lower(), self.seed, hash_file(Path(tiny.__file__)), transformers.__version__])
+        if self.shape:
+            files = [shaped.shape_file(self.shape), Path(shaped.__file__)]
+            return hash_json([self.layers, self.seed, *map(hash_file, files), transformers.__version__])
         path = self.files()
         files = [path] if path.is_file() else sorted({*path.glob("*.safetensors"), *weight_files(path)})
         require(
@@ -128,7 +151,7 @@ class ModelSource:
 
     def settings_hash(self) -> str:
         """A hash of the folder's other files: the generation config, the tokenizer, the chat template and the index."""
-        if self.family or (path := self.files(weights=False)).is_file():
+        if not self.name or (path := self.files(weights=False)).is_file():
             return ""
         patterns = {*_SMALL_FILES, *_TOKENIZER_FILES} - {"*.py"}  # `content_hash` has the code, if it runs
         files = {file for pattern in patterns for file in path.glob(pattern) if file.is_file()}
@@ -150,6 +173,10 @@ class ModelSource:
         if self.family:
             require(backend.device_map is None, "backend.device_map has no effect on a tiny model. Remove it.")
             return tiny.tiny_model(self.family.lower(), self.seed, dtype).to(device)
+        if self.shape:
+            require(backend.device_map is None, "backend.device_map has no effect on a random model. Remove it.")
+            place_model(self.footprint(backend, tokens), backend, self.label, cache_root(), "model.layers=N cut it")
+            return shaped.random_model(self.config(), self.seed, dtype, device)
         offload = draft_path(cache_root() / "offload" / "weights")
         remove_abandoned(offload.parent)
         model = self._load(dtype, place_model(self.footprint(backend, tokens), backend, self.label, offload))
@@ -189,7 +216,8 @@ class ModelSource:
             if is_disk_full(error):
                 raise
             remote = "trust_remote_code" in str(error)
-            fix = "If you trust its code, add model.trust_remote_code=true." if remote else "Check model.name."
+            check = f"Check model.{'shape' if self.shape else 'name'}."
+            fix = "If you trust its code, add model.trust_remote_code=true." if remote else check
             raise InputError(f"Cannot read the {what} of {self.label}: {str(error).splitlines()[0]} {fix}") from error
         finally:
             if bars:
