@@ -25,6 +25,7 @@ _JOB_KEYS = tuple(field.name for field in fields(Settings) if field.name not in 
 
 # Keys that release 0.1.0 lacked. At these defaults they stay out of a job's hash, so that it finds its old row.
 _ADDED: dict[str, Config] = {
+    "backend": {"attention": "auto"},
     "calibration": {"mix": None},
     "search": {"task_drop": None, "check_tasks": True, "task_length": None, "task_samples": None},
 }

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 
+from kvlab.attention.choice import Attention, attending
 from kvlab.errors import require, suggest
 from kvlab.options import Count
 
@@ -21,6 +22,7 @@ class Backend:
     batch_size: Count = 1  # windows in one forward pass
     threads: Count | None = None
     device_map: str | Mapping[str, int | str] | None = None  # as in transformers, for several GPUs or offloading
+    attention: Attention = "auto"
 
     def __post_init__(self) -> None:
         require(
@@ -96,7 +98,7 @@ class Backend:
 
     @contextmanager
     def configured(self) -> Iterator[None]:
-        """Use the backend's threads, and keep float32 whole: TF32 or bfloat16 kernels would add their own error."""
+        """Use the backend's threads and attention, and keep float32 whole: TF32 or bfloat16 would add error."""
         backends: Any = torch.backends
         kernels = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]
         threads, precisions = torch.get_num_threads(), [each.fp32_precision for each in kernels]
@@ -104,7 +106,8 @@ class Backend:
             torch.set_num_threads(self.threads or threads)
             for each in kernels:
                 each.fp32_precision = "ieee"
-            yield
+            with attending(self.attention):
+                yield
         finally:
             torch.set_num_threads(threads)
             for each, precision in zip(kernels, precisions, strict=True):

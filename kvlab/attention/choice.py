@@ -1,0 +1,87 @@
+"""Which backend attends, and the check that a fast one passes before its first use."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from importlib.util import find_spec
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from kvlab.errors import JobError, require, suggest
+
+Attention = Literal["auto", "plain", "flex", "triton"]
+
+TO_PLAIN = 'Use backend.attention=plain, or attention="plain" for PagedCache and apply.'
+_job: ContextVar[Attention] = ContextVar("attention", default="auto")
+_passed: set[Hashable] = set()
+
+
+@contextmanager
+def attending(attention: Attention) -> Iterator[None]:
+    """Within the block, this is the choice of whatever is given none of its own."""
+    token = _job.set(attention)
+    try:
+        yield
+    finally:
+        _job.reset(token)
+
+
+def chosen(attention: Attention | None) -> Attention:
+    names = get_args(Attention)
+    require(
+        attention is None or attention in names, f"There is no attention={attention!r}. {suggest(attention, names)}"
+    )
+    return attention or _job.get()
+
+
+def takes(backend: Attention, attention: Attention, q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether a fast `backend` is to attend these. One that was asked for by name and cannot is an error."""
+    if attention != backend and not (attention == "auto" and _has_kernels(q.device)):
+        return False
+    learns = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    if attention == backend:
+        require(not learns, f"attention={backend} gives no gradients. Call the model under torch.no_grad(). {TO_PLAIN}")
+        require(q.dtype != torch.float64, f"attention={backend} has no float64. {TO_PLAIN}")
+        require(q.dtype == k.dtype == v.dtype, f"attention={backend} needs one dtype, not autocast. {TO_PLAIN}")
+        require(q.device.type in ("cuda", "cpu", "meta"), f"attention={backend} needs CUDA. {TO_PLAIN}")
+    return not learns and q.dtype == k.dtype == v.dtype != torch.float64
+
+
+@cache
+def _has_kernels(device: torch.device) -> bool:
+    """`meta` takes CUDA's path, so that it can stand in for a GPU."""
+    if device.type != "cuda":
+        return device.type == "meta"
+    return torch.cuda.get_device_capability(device) >= (8, 0) and find_spec("triton") is not None
+
+
+def check_once(backend: Attention, q: Tensor, case: Hashable, both: Callable[[], tuple[Tensor, Tensor]]) -> None:
+    """For each `case` and kind of `q`, compare `both`: the backend's output for a small input, and the plain one."""
+    key = backend, q.device, q.dtype, q.shape[1], q.shape[3], case
+    if key in _passed or q.is_meta:
+        return
+    try:
+        with torch.no_grad():
+            fast, plain = (each.float() for each in both())
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # the compilers have no common kind
+        raise JobError(
+            f"The {backend} attention backend cannot run on {q.device}. {TO_PLAIN} It said: {error}"
+        ) from error
+    # Either side rounds its weights and its output, and a program may have allowed TF32.
+    distance, limit = float((fast - plain).norm() / plain.norm()), 0.02 if q.dtype == torch.bfloat16 else 0.004
+    if not distance <= limit:
+        raise JobError(
+            f"The {backend} attention backend differs from the plain one by {distance:.2g} on {q.device} in {q.dtype}, "
+            f"where rounding explains {limit}. {TO_PLAIN}"
+        )
+    _passed.add(key)
+
+
+def noise(like: Tensor, seed: int, *shape: int) -> Tensor:
+    """An input for a check, which leaves the program's own random numbers alone."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu").to(like)
