@@ -27,6 +27,7 @@ _HOMES = {
     "kvlab.tasks.task": ["Task", "Prompt", "Question"],
     "kvlab.results.load": ["Results", "load"],
     "kvlab.cli.main": ["run"],
+    "kvlab.cli.session": ["free_model"],
     "kvlab.live": ["PagedCache", "apply"],
     "kvlab.packing": ["PrefixCodec"],
     "kvlab.prefix.store": ["PrefixStore"],

@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 import torch
@@ -15,6 +16,13 @@ os.environ["OMP_NUM_THREADS"] = "1"
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["KVLAB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_kept_model():
+    yield
+    if session := sys.modules.get("kvlab.cli.session"):
+        session._kept = type(session._kept)()  # cheaper than free_model, which collects garbage
 
 
 @pytest.fixture

@@ -18,10 +18,11 @@ def run(*overrides: str) -> "Results":
     """Run what the command line would with these arguments, and return the results.
 
     Bad input raises `InputError`. If a job fails or a gate is exceeded, `JobError` is raised once all jobs have landed.
+    The model stays loaded for the next call, until `free_model`.
     """
-    from kvlab.cli.session import run_command
+    from kvlab.cli.session import run_with_kept_model
 
-    sweep = run_command(overrides)
+    sweep = run_with_kept_model(overrides)
     if sweep.exit_code:
         message = "\n".join([*sweep.problems, f"The results are in {sweep.results.folder}."])
         raise InputError(message) if sweep.exit_code == 2 else JobError(message)

@@ -22,6 +22,7 @@ from kvlab.results.store import rebuild
 from kvlab.runners.report import Report
 
 _MULTIRUN = ("-m", "--multirun")
+_kept = Shared()
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,23 @@ class SweepResult:
         return 1 if "failed" in seen else 2 if "refused" in seen else 3 if self.breaches else 0
 
 
-def run_command(arguments: Sequence[str], multirun: bool = False) -> SweepResult:
-    multirun, shared = multirun or any(each in _MULTIRUN for each in arguments), Shared()
+def run_with_kept_model(arguments: Sequence[str]) -> SweepResult:
+    """Only the model is kept: texts and other files may have changed by the next call. One call has it at a time."""
+    shared = Shared()
+    shared.take("model", _kept)
+    try:
+        return run_command(arguments, shared=shared)
+    finally:
+        _kept.take("model", shared)
+
+
+def free_model() -> None:
+    """Free the model that `kvlab.run` keeps between calls, and what it keeps on the device with it."""
+    _kept.free("model")
+
+
+def run_command(arguments: Sequence[str], multirun: bool = False, shared: Shared | None = None) -> SweepResult:
+    multirun, shared = multirun or any(each in _MULTIRUN for each in arguments), shared or Shared()
     arguments = [each for each in arguments if each not in _MULTIRUN]
     with config_loader() as loader:
         composer = Composer(loader)
@@ -52,6 +68,8 @@ def run_command(arguments: Sequence[str], multirun: bool = False) -> SweepResult
     if isinstance(jobs[0].runner, Report):
         require(len(jobs) == 1, "runner=report cannot be swept. List the folders: report.folders=[A,B].")
         return _report(jobs[0], jobs[0].runner.folders)
+    if launcher and not launcher.remote:
+        shared.free("model")  # its workers need the room
     statuses = launch(jobs, shared, launcher)
     rebuild(out)
     results = load(out)

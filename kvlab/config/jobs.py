@@ -16,6 +16,7 @@ from kvlab.errors import explained, require, suggest
 from kvlab.files.disk import hash_json
 from kvlab.jobs.job import Job, JobMetadata, Runner
 from kvlab.measure.settings import Settings
+from kvlab.models.loading.source import ModelSource
 from kvlab.options import build, convert
 from kvlab.plugins import named_classes
 from kvlab.results.gate import CHECKS, SCORES, Gate
@@ -63,6 +64,9 @@ def make_job(
     if composed.uses_mode:
         build_codec(config["mode"], "mode")  # so that a fault is reported under the key that the user typed
 
+    composed = _with_real_dtype(composed, "model" in uses and not config.get("trace"))
+    config = composed.config
+
     def relevant(values: Config) -> Config:
         idle = {"mode"} if not composed.uses_mode else set()
         idle |= {key for key in NEED_A_MODEL if config.get("trace")}
@@ -79,6 +83,19 @@ def make_job(
         named=bool(config.get("label")),
     )
     return _build(composed, _presets(composer, config), out, given, metadata)
+
+
+def _with_real_dtype(composed: Composed, has_model: bool) -> Composed:
+    """`backend.dtype=auto` is the same job as one that names the model's own dtype."""
+    backend = composed.config.get("backend")
+    if not isinstance(backend, dict) or str(backend.get("dtype")).lower() != "auto":
+        return composed
+    dtype = build(ModelSource, composed.config.get("model"), "model").own_dtype() if has_model else "float32"
+
+    def settled(config: Config) -> Config:
+        return config | {"backend": config["backend"] | {"dtype": dtype}}
+
+    return replace(composed, config=settled(composed.config), public=settled(composed.public))
 
 
 def _build(

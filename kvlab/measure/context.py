@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from importlib.metadata import version
@@ -61,11 +62,20 @@ class Shared:
     def latest(self, slot: str, key: Any, make: Callable[[], T]) -> T:
         """As `once`, but a new key frees what the slot held before making its own."""
         if slot in self._large and self._large[slot][0] != key:
-            del self._large[slot]
-            gc.collect()
+            self.free(slot)
         if slot not in self._large:
             self._large[slot] = key, make()
         return self._large[slot][1]
+
+    def free(self, slot: str) -> None:
+        if self._large.pop(slot, None) is not None:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def take(self, slot: str, other: "Shared") -> None:
+        """Move what `other` holds in `slot` here."""
+        with suppress(KeyError):
+            self._large[slot] = other._large.pop(slot)
 
 
 class Context:
@@ -148,16 +158,20 @@ class Context:
     @cached_property
     def model(self) -> Model:
         """The loaded model. This is heavy work."""
+        hf, length = self._loaded[0], self.settings.data.window
+        return self.with_model.once(length, lambda: Model(hf, length))
+
+    @property
+    def with_model(self) -> Shared:
+        """What lasts as long as the loaded model does."""
+        return self._loaded[1]
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Shared]:
         source, backend, length = self.settings.model, self.settings.backend, self.settings.data.window
-        key = source, self.device, backend.dtype, str(backend.device_map)
-
-        def load() -> tuple[Any, dict[int, Model]]:
-            return source.load(backend, length).requires_grad_(False), {}
-
-        hf, by_length = self.shared.latest("model", key, load)
-        if length not in by_length:
-            by_length[length] = Model(hf, length)
-        return by_length[length]
+        files = self.model_hash, self.shared.once(("files", source), source.settings_hash)
+        key = source, files, self.device, backend.dtype, str(backend.device_map)
+        return self.shared.latest("model", key, lambda: (source.load(backend, length).requires_grad_(False), Shared()))
 
     @property
     def planned_layout(self) -> Layout:

@@ -12,13 +12,14 @@ from kvlab.attention.choice import Attention, attending
 from kvlab.errors import require, suggest
 from kvlab.options import Count
 
+Dtype = Literal["float32", "bfloat16", "float16", "float64"]
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 @dataclass(frozen=True)
 class Backend:
     device: str = "auto"
-    dtype: Literal["float32", "bfloat16", "float16", "float64"] = "float32"
+    dtype: Literal[Dtype, "auto"] = "float32"  # a job's is never auto: `ModelSource.own_dtype` takes its place
     batch_size: Count = 1  # windows in one forward pass
     threads: Count | None = None
     device_map: str | Mapping[str, int | str] | None = None  # as in transformers, for several GPUs or offloading

@@ -114,13 +114,18 @@ class Gate:
 
     def breaches(self, row: pd.Series) -> list[str]:
         """What a job's summary row exceeds. A figure that was not measured, or not on every codec, never passes."""
-        found, unread = [], row.get("unread")
+        found, unread, score = [], row.get("unread"), row.get("task_score_ref")
         for name, limit in self.limits.items():
             value, floor = row.get(name, float("nan")), name in _FLOORS
             if pd.isna(value):
                 found.append(f"{row['label']}: {name} was not measured, so gate.{name}={limit:g} cannot pass.")
             elif isinstance(unread, str) and unread and name not in _NOT_QUALITY:
                 found.append(f"{row['label']}: no query read {unread}, so gate.{name}={limit:g} cannot pass.")
+            elif name.startswith("task_drop") and pd.notna(score) and score == 0:
+                found.append(
+                    f"{row['label']}: the unquantized model scores 0 and has nothing to lose, so gate.{name}={limit:g} "
+                    "cannot pass. Use tasks that it can answer."
+                )
             elif value < limit if floor else value > limit:
                 found.append(
                     f"{row['label']}: {name} is {value:.4g}, {'below' if floor else 'above'} gate.{name}={limit:g}."

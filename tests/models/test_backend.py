@@ -1,4 +1,3 @@
-import gc
 import json
 import shutil
 from collections import namedtuple
@@ -59,13 +58,14 @@ def test_a_model_offloaded_to_disk_gives_the_same_numbers(family, policy, monkey
     assert_same_numbers(kvlab.run(*model, policy, f"backend.device_map={MIXED}", "out=mixed"), whole, check_exact=True)
     assert not offloaded[0]
     assert {"model.embed_tokens", "model.layers.1.self_attn.o_proj", "lm_head"} <= offloaded[1]
-    gc.collect()
+    kvlab.free_model()
     assert list(Path("cache").glob("offload/*")) == []
 
 
 def test_a_model_too_big_is_refused_before_loading_and_the_advice_works(monkeypatch):
     model = saved()
     whole = kvlab.run(*model, "out=whole")
+    kvlab.free_model()
     shutil.rmtree("cache")
     needs = ModelSource("llama").footprint(Backend(), 96)
     assert needs.weights == sum(weight.nbytes for weight in tiny_model().parameters())

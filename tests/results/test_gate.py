@@ -34,6 +34,12 @@ def test_what_was_not_measured_never_passes():
     assert unread == "mine: no query read K as m0, so gate.task_drop=1 cannot pass."
 
 
+@pytest.mark.parametrize("name", ["task_drop", "task_drop_high"])
+def test_a_model_that_scores_nothing_passes_no_gate_on_its_drop(name):
+    assert "the unquantized model scores 0" in breaches({name: 0.1}, **{name: 0.0}, task_score_ref=0.0)[0]
+    assert breaches({name: 0.1}, **{name: 0.0}, task_score_ref=0.5) == []
+
+
 def test_every_numeric_column_can_be_gated():
     gated = {"seconds", *(name for names in COLUMNS.values() for name in names)}
     assert {field.name for field in SCHEMAS["summary"] if field.type != "string"} <= gated

@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,10 +24,13 @@ from kvlab.checkpoints.quantization_config import stated_block
 from kvlab.checkpoints.schemes import INTEGERS, Plain, is_quantized_folder
 from kvlab.checkpoints.stored import Stored
 from kvlab.errors import InputError, require
+from kvlab.models.backend import Dtype
 from kvlab.models.loading.architecture import loads, skeleton
 from kvlab.models.loading.from_gguf import ROPE_FACTORS, gguf_config, gguf_layout, gguf_name
 
 log = logging.getLogger(__name__)
+
+_DTYPES: dict[str, Dtype] = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,15 @@ def stored_weights(source: Path, trust_remote_code: bool = False) -> dict[str, W
     """The weights that a model loads from its folder or GGUF file, quantized or not, by name. None is read yet."""
     config = dequantized_config(source, trust_remote_code)
     return {weight.name: weight for weight in _weights(source, config, skeleton(config, trust_remote_code))}
+
+
+def stored_dtype(source: Path, trust_remote_code: bool = False) -> Dtype:
+    """The dtype of most unquantized matrices. With none, that of GGUF's scales, or else bfloat16."""
+    sizes: Counter[Dtype] = Counter()
+    for weight in stored_weights(source, trust_remote_code).values():
+        if len(weight.shape) > 1 and weight.stored.scheme in _DTYPES:
+            sizes[_DTYPES[weight.stored.scheme]] += weight.stored.nbytes
+    return max(sizes, key=sizes.__getitem__, default="float16" if _is_gguf(source) else "bfloat16")
 
 
 def load_dequantized(

@@ -1,14 +1,15 @@
 """Finding a model's files, and reading them: the config and tokenizer cheaply, the weights when asked."""
 
 import glob
+import logging
 import math
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 import transformers
@@ -30,10 +31,11 @@ from kvlab.files.disk import (
     remove,
     remove_abandoned,
     require_room,
+    size_text,
     user_path,
 )
 from kvlab.files.text import read_json
-from kvlab.models.backend import Backend
+from kvlab.models.backend import Backend, Dtype
 from kvlab.models.loading import dequantized, shaped, tiny
 from kvlab.models.loading.architecture import auto_class
 from kvlab.models.loading.placement import Footprint, footprint, place_model
@@ -42,6 +44,9 @@ from kvlab.options import Count
 from kvlab.policies.engines.kv_scales import read_kv_scales
 from kvlab.policies.policy import Policy
 
+log = logging.getLogger(__name__)
+
+_LARGE = 4 * 10**9  # bytes of float32 weights
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _TOKENIZER_FILES = ["tokenizer*", "*.spm", "*.codes", "*.vocab", "additional_chat_templates/*"]
 _MAKE_ROOM = "Free some space, or point HF_HOME elsewhere."
@@ -122,6 +127,18 @@ class ModelSource:
                 return dequantized.dequantized_config(path, self.trust_remote_code)
             return AutoConfig.from_pretrained(path, trust_remote_code=self.trust_remote_code)
 
+    def own_dtype(self) -> Dtype:
+        """What `backend.dtype=auto` means: the dtype that the config states, else that of the stored weights."""
+        config = self.config()
+        stated = config.dtype or config.get_text_config(decoder=True).dtype
+        for dtype in get_args(Dtype):
+            if stated == getattr(torch, dtype):
+                return dtype
+        if not self.name:
+            return "float32"
+        with self._reading("weights"):
+            return dequantized.stored_dtype(self.files(), self.trust_remote_code)
+
     def tokenizer(self) -> Any:
         if not self.name:
             return tiny.tiny_tokenizer()
@@ -169,19 +186,32 @@ class ModelSource:
 
     def load(self, backend: Backend, tokens: int = 1024) -> Any:
         """The transformers model, in evaluation mode on the backend's device or devices, for passes of `tokens`."""
+        backend = replace(backend, dtype=self.own_dtype()) if backend.dtype == "auto" else backend
         device, dtype = backend.resolve(), backend.torch_dtype
         if self.family:
             require(backend.device_map is None, "backend.device_map has no effect on a tiny model. Remove it.")
             return tiny.tiny_model(self.family.lower(), self.seed, dtype).to(device)
+        needs = self.footprint(backend, tokens)
+        if device.type != "cpu" and dtype == torch.float32 and needs.weights >= _LARGE:
+            self._offer_own_dtype(needs.weights)
         if self.shape:
             require(backend.device_map is None, "backend.device_map has no effect on a random model. Remove it.")
-            place_model(self.footprint(backend, tokens), backend, self.label, cache_root(), "model.layers=N cut it")
+            place_model(needs, backend, self.label, cache_root(), "model.layers=N cut it")
             return shaped.random_model(self.config(), self.seed, dtype, device)
         offload = draft_path(cache_root() / "offload" / "weights")
         remove_abandoned(offload.parent)
-        model = self._load(dtype, place_model(self.footprint(backend, tokens), backend, self.label, offload))
+        model = self._load(dtype, place_model(needs, backend, self.label, offload))
         weakref.finalize(model, remove, offload)
         return model
+
+    def _offer_own_dtype(self, weights: int) -> None:
+        own = self.own_dtype()
+        if getattr(torch, own).itemsize == 2:
+            log.warning(
+                "%s takes %s in float32. backend.dtype=auto would run it in its own %s, which saves %s and uses the "
+                "GPU's faster 16-bit products, but adds rounding that can exceed a mild policy's drift.",
+                *(self.label, size_text(weights), own, size_text(weights // 2)),
+            )
 
     def _load(self, dtype: torch.dtype, placement: dict[str, Any]) -> Any:
         path = self.files()
