@@ -29,6 +29,7 @@ sample:
 
 cache:
   limit_gb: 20  # for the traces under KVLAB_CACHE
+  tensors: auto # measure pages and attention from a trace on disk, or on the device; auto is device on CUDA
 
 gate: {}        # exit 3 past a limit, as in gate.kl=0.01
 variants: null  # an experiment's named jobs

@@ -21,6 +21,7 @@ from kvlab.measure.context import Context, Shared, source_hash, versions
 from kvlab.measure.evaluation import possible_measures
 from kvlab.measure.outcome import Outcome
 from kvlab.measure.reference import measures_bf16
+from kvlab.measure.resident import on_device
 from kvlab.models.backend import is_out_of_memory
 from kvlab.results.intervals import interval_remarks
 from kvlab.results.store import amend_summary, finished, locked, write_job
@@ -148,6 +149,7 @@ def _explain(error: Exception, job: Job) -> str:
     remedies = {
         "a shorter data.window": job.runner.name != "tasks",
         "a lower tasks.batch_size": job.runner.name == "tasks",
+        "cache.tensors=disk": job.runner.name in ("evaluate", "search") and on_device(Context(job.settings)),
         "backend.batch_size=1": backend.batch_size > 1,
         "yardstick=false": "yardstick" in job.runner.uses and measures_bf16(job.settings),
         "backend.dtype=bfloat16": backend.torch_dtype.itemsize > 2,

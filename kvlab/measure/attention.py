@@ -1,12 +1,14 @@
 """Attention drift of one layer alone: the reference's queries against the policy's keys and values."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from kvlab.attention.scoring import Scoring, grouped_matmul
 from kvlab.attention.views import View, exact_view, view_query
+from kvlab.attention.visibility import AgeRange
 from kvlab.cache.storing import TokenSpan
 from kvlab.layout import Layer
 from kvlab.numerics.casts import working_dtype
@@ -40,17 +42,16 @@ def attention_drift(
     block = max((_CPU_SCORES if q.device.type == "cpu" else _GPU_SCORES) // (q.shape[1] * k.shape[2]), 32)
     sums = q.new_zeros(6, q.shape[1], dtype=working_dtype(q.dtype))
     for chosen in positions.split(block):
-        shortest, longest = int(chosen[0]) + 1, int(chosen[-1]) + 1
-        on_device = chosen.to(q.device, non_blocking=True)
-        lengths, query = on_device + 1, q[:, :, on_device]
+        places = tuple(chosen.tolist())
+        shortest, longest, query = places[0] + 1, places[-1] + 1, q[:, :, _on_device(places, q.device)]
         first = everything.span(shortest)[0]
-        visible = everything.mask(lengths, first, longest)
+        visible = _mask(everything, places, first, longest, q.device)
         exact = scoring.scores(query, keys[:, :, first:longest]).mul_(visible)
         scores, reads = exact.clone(), []
         for view, (view_keys, view_values) in zip(views, expanded, strict=True):
             start, stop = view.ages.span(shortest)[0], view.ages.span(longest)[1]
             if start < stop:
-                mask, place = view.ages.mask(lengths, start, stop), slice(start - first, stop - first)
+                mask, place = _mask(view.ages, places, start, stop, q.device), slice(start - first, stop - first)
                 reads.append((mask, place, TokenSpan(view.values.start, view_values).between(start, stop)))
                 if view.ages.recent is not None:
                     seen = TokenSpan(view.keys.start, view_keys).between(start, stop)
@@ -72,6 +73,17 @@ def attention_drift(
         for error, size in ((output_error, output_size), (score_error, score_size))
     ]
     return torch.stack([*relative, kl.clamp_min(0) / len(positions), overlap / len(positions)], 1)
+
+
+@lru_cache(maxsize=16)
+def _on_device(positions: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(positions).to(device, non_blocking=True)
+
+
+@lru_cache(maxsize=16)
+def _mask(ages: AgeRange, positions: tuple[int, ...], start: int, stop: int, device: torch.device) -> Tensor:
+    """The next layer has the same masks."""
+    return ages.mask(_on_device(positions, device) + 1, start, stop)
 
 
 def _energy(x: Tensor) -> Tensor:

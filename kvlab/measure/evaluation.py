@@ -11,6 +11,7 @@ from kvlab.measure.logits import summarize_tokens
 from kvlab.measure.outcome import Outcome, ledger_columns, protocol_columns
 from kvlab.measure.reference import bf16_kl, reference_trace, replays
 from kvlab.measure.remarks import float16_remarks, text_remarks
+from kvlab.measure.resident import measure_on_device, on_device, reference_hidden
 from kvlab.measure.settings import Measure
 from kvlab.policies.plan import Plan
 
@@ -18,19 +19,24 @@ from kvlab.policies.plan import Plan
 def evaluate(context: Context, plan: Plan, measures: Sequence[Measure], length: int | None = None) -> Outcome:
     """Measure `plan` on the job's text or trace. With logits, `length` adds `context_bits`: the bits at that length."""
     settings, pages, attention = context.settings, "pages" in measures, "attention" in measures
-    if not settings.trace:  # `measure_drift` would refuse too, but only after the pages have been measured
-        context.model.check_rope(plan, (len(window.ids) for window in context.corpus.windows))
-    layerwise = Layerwise(plan, settings.sample, pages=pages, attention=attention)
-    for number, (scored, replay) in enumerate(replays(context, attention) if pages or attention else ()):
-        layerwise.measure(number, scored, replay)
+    layerwise = Layerwise(plan, settings.sample, pages=pages, attention=attention, sizes="logits" not in measures)
+    if pages or attention:
+        if not settings.trace:
+            context.model.check_rope(plan, (len(window.ids) for window in context.corpus.windows))
+        if on_device(context):
+            measure_on_device(context, layerwise.measure, queries=attention, capture="logits" in measures)
+        else:
+            for number, (scored, replay) in enumerate(replays(context, attention)):
+                layerwise.measure(number, scored, replay)
     ledger, summary, tables = layerwise.ledger, layerwise.summary(), layerwise.tables()
     remarks = [*text_remarks(context), *layerwise.remarks()]
     if "logits" in measures:
         corpus, model = context.corpus, context.model
-        model.check_head()
+        context.with_model.once("head", model.check_head)
         prompts = [int(window.scored[0]) for window in corpus.windows] if settings.prefill == "exact" else None
         with reference_trace(context, corpus, "hidden") as trace:
-            tokens, ledger = measure_drift(model, plan, corpus, trace.hidden, settings.backend.batch_size, prompts)
+            hidden = reference_hidden(context, trace)
+            tokens, ledger = measure_drift(model, plan, corpus, hidden, settings.backend.batch_size, prompts)
             summary |= {**summarize_tokens(tokens, corpus.independent), "bf16_kl": bf16_kl(context, trace)}
             remarks += float16_remarks(context, plan, trace, summary["kl"])
         if length is not None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -21,10 +22,10 @@ _MEASURABLE = 1e15  # past this, a sum of squares can overflow float32, and an e
 
 
 class Layerwise:
-    """Gathers the page and attention tables over windows."""
+    """Gathers the page and attention tables over windows, and with `sizes` the bytes in `ledger`."""
 
-    def __init__(self, plan: Plan, sample: Sampling, *, pages: bool, attention: bool) -> None:
-        self.ledger = Ledger(plan)
+    def __init__(self, plan: Plan, sample: Sampling, *, pages: bool, attention: bool, sizes: bool = True) -> None:
+        self.ledger, self._with_sizes = Ledger(plan), sizes
         self._plan, self._sample, self._with_pages, self._with_attention = plan, sample, pages, attention
         self._pages: list[pd.DataFrame] = []
         self._attention: list[pd.DataFrame] = []
@@ -36,19 +37,24 @@ class Layerwise:
         plan, pages = self._plan, PageTable(self._plan)
         positions = sample_queries(scored, self._sample.queries, self._sample.seed + window)
         drifts: dict[int, Tensor] = {}
+        peaks: list[tuple[int, Tensor]] = []
 
         def visit(layer: Layer, q: Tensor | None, k: Tensor, v: Tensor, scoring: Scoring) -> None:
             own = layer.reads is None
             home = layer.index if layer.reads is None else layer.reads
-            views, groups = store_layer(plan, home, k, v, self.ledger if own else None)
-            for group, stored in groups if own and self._with_pages else ():
-                pages.add(group, group.gather(k, v), stored)
+            views, groups = store_layer(plan, home, k, v, self.ledger if own and self._with_sizes else None)
+            for group, stored in groups if own else ():
+                x = group.gather(k, v)
+                if stored:
+                    peaks.append((home, x.abs().amax()))
+                if self._with_pages:
+                    pages.add(group, x, stored)
             if self._with_attention and q is not None:
                 drifts[layer.index] = attention_drift(plan, layer, (q, k, v), views, scoring, positions)
 
         replay(visit)
         self.ledger.settle(scored)
-        for index, largest in self.ledger.largest.items():
+        for (index, _), largest in zip(peaks, _gathered([peak[None] for _, peak in peaks]), strict=True):
             require(
                 not largest > _MEASURABLE,
                 f"Layer {index} holds a value of {largest:.1e}, too large to measure errors on. "
@@ -60,13 +66,13 @@ class Layerwise:
             self._totals += page_totals(frame)
             clipped = frame["clipped"] * frame["token_count"] * frame["channels"]
             self._clipped = self._clipped.add(clipped.groupby(frame["layer_id"]).sum(), fill_value=0)
-            self._pages.append(
-                frame.sample(frac=self._sample.pages, random_state=self._sample.seed + window).sort_index()
-            )
+            if self._sample.pages < 1:
+                frame = frame.sample(frac=self._sample.pages, random_state=self._sample.seed + window).sort_index()
+            self._pages.append(frame)
         if drifts:
             rows = [(window, index, head) for index, drift in drifts.items() for head in range(len(drift))]
             frame = pd.DataFrame(rows, columns=["window", "layer_id", "head_id"])
-            frame[list(COLUMNS)] = torch.cat([drift.cpu() for drift in drifts.values()]).double().numpy()
+            frame[list(COLUMNS)] = _gathered(list(drifts.values()))
             _require_finite(frame, "output_error")
             self._attention.append(frame)
 
@@ -89,6 +95,11 @@ class Layerwise:
         means = pd.concat(self._attention)[list(COLUMNS)].mean().to_dict() if self._attention else {}
         renamed = {"attention_error" if name == "output_error" else str(name): mean for name, mean in means.items()}
         return summarize_pages(self._totals) | renamed
+
+
+def _gathered(figures: list[Tensor]) -> np.ndarray:
+    """The layers' figures, joined and brought over in one copy."""
+    return torch.cat([x.to(figures[0].device) for x in figures]).cpu().double().numpy() if figures else np.zeros(0)
 
 
 def _require_finite(frame: pd.DataFrame, column: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 from kvlab.cache.accounting import EXACT_BYTES
@@ -37,20 +38,27 @@ class _Block:
     stage: Stage | None
     figures: dict[str, Tensor]
 
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """All but its layer and its figures' values."""
+        group, figures = self.group, [(name, x.device) for name, x in self.figures.items()]
+        heads = group.heads, group.kind, group.channels, group.layer.channels(self.kind), bool(group.stages)
+        return *heads, self.kind, self.start, self.size, self.count, self.stage, *figures
+
 
 class PageTable:
     """Gathers one window's pages on the device; `frame` then brings them over."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        self._stored = {kind for group, _ in plan.stages() for kind in group.kinds}
         self._blocks: list[_Block] = []
 
     def add(self, group: HeadGroup, x: Tensor, stored: Sequence[Coded]) -> None:
         """Measure `x`, `[1, heads, tokens, channels]`, against what `store` made of it."""
         schedule, length = self._plan.schedule, x.shape[2]
-        kinds = [kind for kind in group.kinds if any(t.stages and kind in t.kind for t in self._plan.all_groups())]
         edges = [length, *(schedule.boundary(length, stage.recent) for stage in group.stages), schedule.sink]
-        for kind in kinds:
+        for kind in filter(self._stored.__contains__, group.kinds):
             if sinks := min(schedule.sink, length):
                 self._blocks.append(_Block(group, kind, 0, sinks, 1, None, {}))
             for age in reversed(range(len(edges) - 1)):
@@ -61,22 +69,36 @@ class PageTable:
                     )
 
     def frame(self, window: int) -> pd.DataFrame:
-        columns: dict[str, list[np.ndarray]] = defaultdict(list)
+        """Layers mostly have like blocks. Those come over together, and texts are numbers until the rows are sorted."""
+        alike: dict[Any, list[_Block]] = defaultdict(list)
         for block in self._blocks:
-            shape = len(block.group.heads), block.count
-            for name, values in {"window": window, **self._columns(block)}.items():
-                columns[name].append(np.broadcast_to(values, shape).ravel())
-        frame = pd.DataFrame({name: np.concatenate(pieces) for name, pieces in columns.items()})
-        return (
-            frame.sort_values(["layer_id", "kind", "kv_head_id", "token_start"], ignore_index=True)
-            if columns
-            else frame
-        )
+            alike[block.form].append(block)
+        pieces: dict[str, list[np.ndarray]] = defaultdict(list)
+        texts: dict[str, list[str]] = defaultdict(list)
+        for blocks in alike.values():
+            shape = len(blocks), len(blocks[0].group.heads), blocks[0].count
+            for name, given in {"window": window, **self._columns(blocks)}.items():
+                values = np.asarray(given)
+                if values.dtype.kind == "U":
+                    distinct, codes = np.unique(values, return_inverse=True)
+                    values = codes.reshape(values.shape) + len(texts[name])
+                    texts[name] += distinct.tolist()
+                pieces[name].append(np.broadcast_to(values, shape).ravel())
+        if not pieces:
+            return pd.DataFrame()
+        flat = {name: np.concatenate(each) for name, each in pieces.items()}
+        is_value = (np.array(texts["kind"]) == "V")[flat["kind"]]
+        order = np.lexsort([flat["token_start"], flat["kv_head_id"], is_value, flat["layer_id"]])
+        columns: dict[str, Any] = {name: values[order] for name, values in flat.items()}
+        columns |= {name: pd.Index(each).take(columns[name]) for name, each in texts.items()}
+        return pd.DataFrame(columns, copy=False)
 
-    def _columns(self, block: _Block) -> dict[str, Any]:
+    def _columns(self, blocks: Sequence[_Block]) -> dict[str, Any]:
+        """Each broadcasts to `[blocks, heads, count]`."""
+        block = blocks[0]
         group, channels = block.group, block.group.layer.channels(block.kind)
         place = {
-            "layer_id": group.layer.index,
+            "layer_id": np.array([each.group.layer.index for each in blocks])[:, None, None],
             "kv_head_id": np.array(group.heads)[:, None],
             "kind": block.kind,
             "token_start": block.start + block.size * np.arange(block.count),
@@ -85,11 +107,13 @@ class PageTable:
         }
         if block.stage is None:
             return place | self._exact_columns(block, channels)
-        figures = {name: figure.cpu().double().numpy() for name, figure in block.figures.items()}
+        figures = {
+            name: torch.stack([each.figures[name] for each in blocks]).cpu().double().numpy() for name in block.figures
+        }
         ladder = _ladder_in(block.stage.codec)
         codecs = [candidate.codec for candidate in ladder.candidates] if ladder else [block.stage.codec]
         choice = figures["choice"].astype(int) if ladder else 0
-        reasons = np.vectorize(ladder.reason, otypes=[str])(figures["refusals"]) if ladder else np.array("")
+        reasons = _reasons(ladder, figures["refusals"]) if ladder else np.array("")
         bucket = "aged" if block.stage.age == len(self._plan.policy.ages(block.kind)) - 1 else f"age_{block.stage.age}"
         headers = np.array([_header_bytes(codec, channels, bucket) for codec in codecs])[choice]
         numbers = ("layer_id", "kv_head_id", "token_start", "token_count")
@@ -128,7 +152,7 @@ def page_totals(pages: pd.DataFrame) -> pd.Series:
     names = [*_ERRORS, "clipped"]
     if pages.empty:
         return pd.Series(0.0, index=[*names, "values", "clippable"])
-    stored = pages[~pages["age_bucket"].isin(EXACT_AGES)]
+    stored = pages.loc[~pages["age_bucket"].isin(EXACT_AGES), [*names, "token_count", "channels"]]
     values = stored["token_count"] * stored["channels"]
     counts = pd.Series({"values": values.sum(), "clippable": values[stored["clipped"].notna()].sum()})
     return pd.concat([stored[names].mul(values, axis=0).sum(), counts])
@@ -167,9 +191,14 @@ def _measure(
     }
 
 
+def _reasons(ladder: Ladder, refusals: np.ndarray) -> np.ndarray:
+    distinct, codes = np.unique(refusals, return_inverse=True)
+    return np.array([ladder.reason(each) for each in distinct])[codes.reshape(refusals.shape)]
+
+
 def _whole_bytes(sizes: np.ndarray, group: HeadGroup, kind: Kind) -> np.ndarray:
     """Shared bytes split over heads and kinds in whole numbers that keep their sum."""
-    whole = np.diff(np.rint(sizes.cumsum(0)), axis=0, prepend=0).astype(np.int64)
+    whole = np.diff(np.rint(sizes.cumsum(-2)), axis=-2, prepend=0).astype(np.int64)
     if group.kind != "KV":
         return whole
     keys = whole * group.layer.k_channels // group.channels

@@ -24,6 +24,8 @@ from kvlab.traces.trace import Content, Trace, TraceWriter, Visitor
 
 Replay = Callable[[Visitor], object]
 """Shows a visitor each layer of one window."""
+Pass = Callable[[int, Visitor], Tensor]
+"""Does as `watch` does, for the window of that number."""
 
 
 def watch(model: Model, ids: Tensor, visit: Visitor) -> Tensor:
@@ -40,10 +42,11 @@ def watch(model: Model, ids: Tensor, visit: Visitor) -> Tensor:
     return hidden
 
 
-def write_trace(context: Context, corpus: Corpus, folder: Path, content: Content) -> None:
+def write_trace(context: Context, corpus: Corpus, folder: Path, content: Content, run: Pass | None = None) -> None:
     writer = TraceWriter(folder, context.model.layout, content)
-    for window in progress(corpus.windows, "capturing"):
-        writer.end_window(window.ids, window.scored, watch(context.model, window.ids, writer.add_layer))
+    for number, window in enumerate(progress(corpus.windows, "capturing")):
+        hidden = run(number, writer.add_layer) if run else watch(context.model, window.ids, writer.add_layer)
+        writer.end_window(window.ids, window.scored, hidden)
     model = context.settings.model
     writer.finish(
         {"model": model.label, **trace_origin(context, corpus), **model.recorded_scales(), "versions": versions()}
@@ -70,13 +73,13 @@ def trace_bytes(context: Context, corpus: Corpus, content: Content) -> int:
 
 
 @contextmanager
-def reference_trace(context: Context, corpus: Corpus, content: Content) -> Iterator[Trace]:
-    """The cached trace. It holds only the hidden states if `content` is too big for the cache."""
+def reference_trace(context: Context, corpus: Corpus, content: Content, run: Pass | None = None) -> Iterator[Trace]:
+    """The cached trace, which `run` captures if need be. If `content` is too big, it holds only the hidden states."""
     with context.settings.cache.lease(
         context.run_key(corpus_hash(corpus)),
         content,
         lambda each: trace_bytes(context, corpus, each),
-        lambda folder, each: write_trace(context, corpus, folder, each),
+        partial(write_trace, context, corpus, run=run),
     ) as trace:
         yield trace
 

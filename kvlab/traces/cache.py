@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from filelock import FileLock, Timeout
 
@@ -22,6 +23,7 @@ _KEY = re.compile(r"(\.partial-.*-)?[0-9a-f]+")
 @dataclass(frozen=True)
 class TraceCache:
     limit_gb: float = 20.0
+    tensors: Literal["auto", "disk", "device"] = "auto"  # where `evaluate` has the reference's queries, keys and values
 
     def __post_init__(self) -> None:
         require(self.limit_gb >= 0, f"limit_gb must be 0 or more, not {self.limit_gb}.")

@@ -57,6 +57,11 @@ class Manifest:
     source: Mapping[str, Any]  # the model and the text, and the checkpoint's `kv_scales`
 
 
+def up_matrix(up: Callable[[Tensor], Tensor], latent: Tensor) -> Tensor:
+    """The weight of MLA's projection, `[outputs, channels]`, whatever module holds it."""
+    return up(torch.eye(latent.shape[-1], dtype=latent.dtype, device=latent.device)).T.contiguous()
+
+
 class TraceWriter:
     """Fills `folder` a layer at a time."""
 
@@ -74,9 +79,7 @@ class TraceWriter:
             if scoring.sinks is not None:
                 self._tensors[f"{layer.index}.sinks"] = scoring.sinks
             if scoring.up is not None and self._content == "qkv":
-                self._tensors[f"{layer.index}.up"] = scoring.up(
-                    torch.eye(k.shape[-1], dtype=k.dtype, device=k.device)
-                ).T
+                self._tensors[f"{layer.index}.up"] = up_matrix(scoring.up, k)
         tensors = {"q": q, "k": k, "v": v}
         if names := _names(layer, self._content):
             self._save(_layer_file(self._windows, layer.index), {name: tensors[name][0] for name in names})  # type: ignore[index]
@@ -123,12 +126,19 @@ class Trace:
         return self._read(_tokens_file(window), ["hidden"])[0]
 
     def replay(self, window: int, visit: Visitor, device: torch.device, queries: bool) -> None:
-        """Show `visit` each layer in turn, reading no more than one at a time."""
+        """Show `visit` each layer in turn, reading no more than one at a time.
+
+        Tensors are copied: mapped ones are not aligned as the model's are, which changes a product's last bits.
+        """
         for layer in self.layout.layers:
             if queries or layer.reads is None:
                 home = layer.index if layer.reads is None else layer.reads
-                k, v = (x[None].to(device) for x in self._read(_layer_file(window, home), ["k", "v"]))
-                q = self._read(_layer_file(window, layer.index), ["q"])[0][None].to(device) if queries else None
+                k, v = (x[None].to(device, copy=True) for x in self._read(_layer_file(window, home), ["k", "v"]))
+                q = (
+                    self._read(_layer_file(window, layer.index), ["q"])[0][None].to(device, copy=True)
+                    if queries
+                    else None
+                )
                 visit(layer, q, k, v, self._scoring(layer, device, queries))
 
     def verify(self) -> str:
@@ -174,7 +184,7 @@ class Trace:
         numbers = self.manifest.scoring[str(layer.index)]
         sinks = self._read("scoring.safetensors", [f"{layer.index}.sinks"], optional=True)
         up = self._read("scoring.safetensors", [f"{layer.index}.up"]) if layer.latent and queries else []
-        expand = partial(torch.nn.functional.linear, weight=up[0].to(device)) if up else None
+        expand = partial(torch.nn.functional.linear, weight=up[0].to(device, copy=True)) if up else None
         return Scoring(numbers.scale, numbers.softcap, sinks[0].to(device) if sinks else None, expand)
 
     def _read(self, name: str, keys: list[str], optional: bool = False) -> list[Tensor]:

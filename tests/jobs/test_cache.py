@@ -81,7 +81,7 @@ def test_a_disk_short_of_room_keeps_the_hidden_states_or_says_so(lease, monkeypa
 
 def test_a_trace_too_big_is_recomputed_and_its_hidden_states_stay_cached(monkeypatch):
     captures, write = [], reference.write_trace
-    monkeypatch.setattr(reference, "write_trace", lambda *given: captures.append(given[-1]) or write(*given))
+    monkeypatch.setattr(reference, "write_trace", lambda *given, run: captures.append(given[-1]) or write(*given))
     sweep("mode.bits=2,4", "cache.limit_gb=0.0002", "out=small")
     assert captures == ["hidden"]
     assert [Path(name).suffix for name in kept()] == [".hidden"]
