@@ -59,7 +59,7 @@ def test_a_run_agrees_with_the_cpu(tmp_path, family):
 
 
 def test_the_bench_runs(tmp_path):
-    options = "bench.parts=[codecs,stages]", "bench.repeats=1", "bench.values=65536", "backend=cuda"
+    options = "bench.parts=[codecs,stages,decoding]", "bench.repeats=1", "bench.values=65536", "backend=cuda"
     kvlab.run("runner=bench", *TINY, *options, f"out={tmp_path}")
     table = pd.read_parquet(tmp_path / "bench.parquet")
     assert (table["seconds"] > 0).all() and (table["peak_bytes"] > 0).all()

@@ -3,7 +3,7 @@ runner: bench
 data:
   windows: 1
 bench:
-  parts: [codecs, stages, peers, decoding]
+  parts: [codecs, stages, peers, decoding]  # and search
   repeats: 5              # timed rounds, after one to warm up
   peer_repeats: 3         # the same for llama-perplexity and QuantizedCache, which are slow
   codecs: null            # names or specs; by default each built-in one that needs no options, and M0 at 2 and 3 bits
@@ -11,4 +11,6 @@ bench:
   llama_perplexity: null  # the program's name or path
   gguf: null              # the model in f32, for llama-perplexity
   batch: 8                # sequences that decode together
-  presets: [policy=kivi, policy=llamacpp]  # the policies that they decode under
+  context: null           # the tokens that each of them holds; by default half a window
+  presets: [policy=kivi, policy=llamacpp]  # the policies that they decode under, beside paged M0
+  search: null            # the keys of runner=search; by default its own defaults, at 2.25 bits

@@ -11,7 +11,7 @@ from kvlab.codecs.specs import build_codec
 from kvlab.config.catalogue import options
 from kvlab.config.compose import NEED_A_MODEL, Composed, Composer
 from kvlab.config.interpolation import Config
-from kvlab.config.overrides import Setting, parse_variant
+from kvlab.config.overrides import Setting, parse, parse_variant
 from kvlab.errors import explained, require, suggest
 from kvlab.files.disk import hash_json
 from kvlab.jobs.job import Job, JobMetadata, Runner
@@ -23,10 +23,12 @@ from kvlab.results.gate import CHECKS, SCORES, Gate
 
 ALWAYS = ("runner", "backend", "out", "label", "force", "gate", "experiment", "variants", "extra")
 _JOB_KEYS = tuple(field.name for field in fields(Settings) if field.name not in ("policy", "out", "given"))
+_TIMED_BITS = 2.25
 
 # Keys that release 0.1.0 lacked. At these defaults they stay out of a job's hash, so that it finds its old row.
 _ADDED: dict[str, Config] = {
     "backend": {"attention": "auto"},
+    "bench": {"context": None, "search": None},
     "calibration": {"mix": None},
     "search": {"task_drop": None, "check_tasks": True, "task_length": None, "task_samples": None},
 }
@@ -65,6 +67,7 @@ def make_job(
         build_codec(config["mode"], "mode")  # so that a fault is reported under the key that the user typed
 
     composed = _with_real_dtype(composed, "model" in uses and not config.get("trace"))
+    composed = _with_timed_search(composer, composed) if name == "bench" else composed
     config = composed.config
 
     def relevant(values: Config) -> Config:
@@ -82,7 +85,7 @@ def make_job(
         force=convert(config.get("force", False), bool, "force"),
         named=bool(config.get("label")),
     )
-    return _build(composed, _presets(composer, config), out, given, metadata)
+    return _build(composed, _presets(composer, config.get(name), name), out, given, metadata)
 
 
 def _with_real_dtype(composed: Composed, has_model: bool) -> Composed:
@@ -98,17 +101,36 @@ def _with_real_dtype(composed: Composed, has_model: bool) -> Composed:
     return replace(composed, config=settled(composed.config), public=settled(composed.public))
 
 
+def _with_timed_search(composer: Composer, composed: Composed) -> Composed:
+    """The search that the bench times has the defaults of runner=search, under those given as `bench.search.*`."""
+    own = convert(composed.config.get("bench") or {}, dict[Any, Any], "bench")
+    if "search" not in map(str.lower, convert(own.get("parts", ()), tuple[str, ...], "bench.parts")):
+        return composed
+    given = convert(own.get("search") or {}, dict[Any, Any], "bench.search")
+    budget = {} if given.keys() & {"kl", "task_drop"} else {"bits": _TIMED_BITS}
+    search = composer.compose(parse("runner=search")).config["search"] | budget | given
+    return replace(composed, config=composed.config | {"bench": own | {"search": search}})
+
+
+def _with_presets(section: Any, presets: Mapping[str, Composed], where: str) -> dict[Any, Any]:
+    """A runner's `section` of the config, with policies for its `presets`, and for those of the bench's search."""
+    own = convert(section or {}, dict[Any, Any], where)
+    if "presets" in own:
+        texts, own["presets"] = convert(own["presets"], tuple[str, ...], f"{where}.presets"), []
+        for text in dict.fromkeys(texts):
+            with explained(after=f" (In the preset '{text}'.)"):
+                own["presets"].append(replace(presets[text].build_policy(), name=text))
+    if where == "bench" and own.get("search"):
+        own["search"] = _with_presets(own["search"], presets, "bench.search")
+    return own
+
+
 def _build(
     composed: Composed, presets: Mapping[str, Composed], out: Path, given: tuple[str, ...], metadata: JobMetadata
 ) -> Job:
     config = composed.config
     name = config["runner"]
-    own = convert(config.get(name) or {}, dict[Any, Any], name)
-    if "presets" in own:
-        own["presets"] = []
-        for text, preset in presets.items():
-            with explained(after=f" (In the preset '{text}'.)"):
-                own["presets"].append(replace(preset.build_policy(), name=text))
+    own = _with_presets(config.get(name), presets, name)
     runner, parts = build(runner_class(name), own, name), {"policy": composed.build_policy(), "out": out}
     settings = build(Settings, {key: config[key] for key in _JOB_KEYS if key in config} | parts | {"given": given}, "")
     gate = _gate(config.get("gate") or {}, name, own)
@@ -129,10 +151,10 @@ def _gate(limits: Any, runner: str, own: Mapping[str, Any]) -> Gate:
     return gate
 
 
-def _presets(composer: Composer, config: Config) -> dict[str, Composed]:
+def _presets(composer: Composer, section: Any, name: str) -> dict[str, Composed]:
     """The policies that the runner's `presets` names by their overrides."""
-    name, presets = config["runner"], {}
-    own = convert(config.get(name) or {}, dict[Any, Any], name)
+    own = convert(section or {}, dict[Any, Any], name)
+    presets = _presets(composer, own.get("search"), "bench.search") if name == "bench" else {}
     for text in convert(own.get("presets", ()), tuple[str, ...], f"{name}.presets"):
         with explained(after=f" (In the preset '{text}'.)"):
             presets[text] = composer.policy(parse_variant(text, f"{name}.presets"))

@@ -84,13 +84,13 @@ class Context:
     def __init__(self, settings: Settings, shared: Shared | None = None, scratch: Path | None = None) -> None:
         self.settings, self.shared, self._scratch = settings, shared or Shared(), scratch
 
+    def changed(self, **settings: Any) -> "Context":
+        return Context(replace(self.settings, **settings), self.shared, self._scratch)
+
     def with_mix(self, window: int | None = None) -> "Context":
         """The context of a job that calibrates on the mix and on such a `window`, unless it is told otherwise."""
         options = self.settings.calibration
-        settings = replace(
-            self.settings, calibration=replace(options, mix=options.mix is not False, window=options.window or window)
-        )
-        return Context(settings, self.shared, self._scratch)
+        return self.changed(calibration=replace(options, mix=options.mix is not False, window=options.window or window))
 
     @cached_property
     def device(self) -> torch.device:

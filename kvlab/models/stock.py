@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import DynamicCache, QuantizedCache
 
@@ -21,6 +22,17 @@ def plain_forward(model: Model, ids: Tensor, scored: Tensor) -> Tensor:
 def filled_cache(model: Model, ids: Tensor) -> Any:
     cache = DynamicCache(config=model.hf.config)
     last_logits(model, cache, ids)
+    return cache
+
+
+def repeated_cache(model: Model, ids: Tensor, batch: int) -> Any:
+    """The cache of `batch` sequences of the same `ids`, `[tokens]`, whose keys and values take the memory of one."""
+    cache = filled_cache(model, ids[None])
+    for layer in cache.layers:
+        own = {name: x for name in ("keys", "values") if (x := getattr(layer, name, None)) is not None and x.numel()}
+        layer.reorder_cache(torch.zeros(batch, dtype=torch.long))  # for a recurrent state
+        for name, x in own.items():
+            setattr(layer, name, x.expand(batch, -1, -1, -1))
     return cache
 
 

@@ -1,10 +1,13 @@
 """runner=bench: the speed and peak memory of the codecs and of each stage, beside other tools in the same run."""
 
+import os
 import platform
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,10 +19,10 @@ from kvlab.errors import InputError, require
 from kvlab.files.disk import hash_json
 from kvlab.jobs.job import Runner
 from kvlab.measure.benchmarks.codecs import codec_tasks, default_codecs, small_site
-from kvlab.measure.benchmarks.decoding import time_decoding
+from kvlab.measure.benchmarks.decoding import STEPS, time_decoding
 from kvlab.measure.benchmarks.peers import time_llama_perplexity, time_quantized_cache
-from kvlab.measure.benchmarks.stages import FIXED_POLICIES, stage_tasks
-from kvlab.measure.benchmarks.timing import Row, measure
+from kvlab.measure.benchmarks.stages import FIXED_POLICIES, stage_tasks, trace_content
+from kvlab.measure.benchmarks.timing import Row, Task, measure, measure_once
 from kvlab.measure.calibration import ready_plan
 from kvlab.measure.context import Context
 from kvlab.measure.outcome import Outcome, protocol_columns
@@ -29,15 +32,18 @@ from kvlab.policies.plan import Plan
 from kvlab.policies.policy import Policy
 from kvlab.results.report.plots.speed import speed
 from kvlab.results.report.plots.style import encode
-from kvlab.results.report.speed import ratio_table, speed_text
+from kvlab.results.report.speed import PAGED_PASS, PAGED_STEP, SEARCH, ratio_table, speed_text, step_name
+from kvlab.runners.search import Search
 
-Part = Literal["codecs", "stages", "peers", "decoding"]
+Part = Literal["codecs", "stages", "peers", "decoding", "search"]
 _USES = ("model", "data", "mode", "policy", "calibration", "sample", "cache")
 _KEYS: dict[str, tuple[str, ...]] = {
     "codecs": ("bench.codecs", "bench.values"),
-    "stages": ("mode", "policy", "sample", "cache", "backend.batch_size"),
-    "stages or decoding": ("model", "data", "calibration", "backend.dtype", "backend.device_map"),
-    "decoding": ("bench.batch", "bench.presets"),
+    "stages": ("mode", "policy", "sample"),
+    "stages or search": ("cache", "backend.batch_size"),
+    "stages, decoding or search": ("model", "data", "calibration", "backend.dtype", "backend.device_map"),
+    "decoding": ("bench.batch", "bench.context", "bench.presets"),
+    "search": ("bench.search",),
     "peers": ("bench.peer_repeats", "bench.llama_perplexity", "bench.gguf"),
 }
 
@@ -58,9 +64,11 @@ class Bench(Runner):
     gguf: Path | None = None
     batch: Count = 8  # sequences that decode together
     presets: tuple[Policy, ...] = ()  # the policies that they decode under
+    context: Count | None = None  # the tokens that each of them holds; by default half a window
+    search: Search | None = None  # the command line fills in the defaults of runner=search
 
     def __post_init__(self) -> None:
-        require(self.parts, "parts is empty. Choose from codecs, stages, peers and decoding.")
+        require(self.parts, "parts is empty. Choose from codecs, stages, peers, decoding and search.")
         require("stages" in self.parts or "peers" not in self.parts, "peers are set against the stages. Add stages.")
         require(
             (self.llama_perplexity is None) == (self.gguf is None),
@@ -70,7 +78,7 @@ class Bench(Runner):
     def prepare(self, context: Context) -> Mapping[str, Any]:
         settings = context.settings
         for part, keys in _KEYS.items():
-            for key in () if set(part.split()) & set(self.parts) else keys:
+            for key in () if set(part.replace(",", "").split()) & set(self.parts) else keys:
                 settings.refuse(key, f"unless bench.parts has {part}")
         for codec in self.codecs or ():
             small_site(codec)
@@ -81,7 +89,14 @@ class Bench(Runner):
                 settings.data.name != "chat" and settings.data.score_from in (None, settings.data.window // 2),
                 "llama-perplexity scores the second half of each window of plain text. Use the same here.",
             )
-        return context.input_hashes() | context.check_policy() if self._needs_model else {}
+        if self.context and "decoding" in self.parts:
+            context.check_length(self.context + STEPS, f"bench.context, with its {STEPS} steps,")
+        hashes: dict[str, Any] = {}
+        if self.search and "search" in self.parts:
+            hashes |= self.search.prepare(context.changed(measures=("logits",)))
+            given = tuple(key for key in settings.given if not key.startswith("calibration"))  # the search reads them
+            context = context.changed(given=given)
+        return hashes | context.input_hashes() | context.check_policy() if self._needs_model else {}
 
     def run(self, context: Context) -> Sequence[Outcome]:
         rows: list[Row] = []
@@ -89,13 +104,16 @@ class Bench(Runner):
         # The stages go first, so that their peak memory holds nothing left by the rest.
         if "stages" in self.parts:
             fixed = _usable_plans(context, FIXED_POLICIES, notes, "The")
-            with reference_trace(context, context.corpus, "qkv") as trace:
+            with reference_trace(context, context.corpus, trace_content(context)) as trace:
                 rows += measure(stage_tasks(context, trace, fixed), self.repeats, context.device)
         if "peers" in self.parts:
             rows += self._time_peers(context, notes)
         if "decoding" in self.parts:
-            plans = _usable_plans(context, {each.name: each for each in self.presets}, notes, "Decoding under")
-            rows += time_decoding(context, list(plans.values()), self.batch, self.repeats)
+            rows += self._time_decoding(context, notes)
+        if self.search and "search" in self.parts:
+            search = partial(self.search.run, context.changed(measures=("logits",)))
+            with _nothing_cached(context):
+                rows.append(measure_once(Task(SEARCH, SEARCH, SEARCH, 1, search), context.device))
         if "codecs" in self.parts:
             # Each runs once untimed, or it would pay to get back the memory that the one before it gave to the system.
             tasks = codec_tasks(self.codecs or default_codecs(), self.values, context.device)
@@ -104,12 +122,20 @@ class Bench(Runner):
 
     @property
     def _needs_model(self) -> bool:
-        return "stages" in self.parts or "decoding" in self.parts
+        return set(self.parts) != {"codecs"}
 
     @property
     def _program(self) -> str:
         path = self.llama_perplexity
         return (shutil.which(path) or shutil.which(path.absolute()) or "") if path else ""
+
+    def _time_decoding(self, context: Context, notes: list[str]) -> list[Row]:
+        fixed = _usable_plans(context, {PAGED_STEP: FIXED_POLICIES[PAGED_PASS]}, notes, "The")
+        presets = _usable_plans(context, {each.name: each for each in self.presets}, notes, "Decoding under")
+        plans = {name: (plan, False) for name, plan in fixed.items()}
+        plans |= {step_name(name, keep): (plan, keep) for name, plan in presets.items() for keep in (True, False)}
+        _free_tensors(context)
+        return time_decoding(context, plans, self.batch, self.context, self.repeats)
 
     def _time_peers(self, context: Context, notes: list[str]) -> list[Row]:
         rows = [] if self.gguf is None else time_llama_perplexity(context, self._program, self.gguf, self.peer_repeats)
@@ -120,18 +146,37 @@ class Bench(Runner):
         return rows + stepping
 
     def _outcome(self, context: Context, table: pd.DataFrame, notes: list[str]) -> Outcome:
-        settings, threads, ratios = context.settings, torch.get_num_threads(), ratio_table(table)
+        settings, threads, gpu = context.settings, torch.get_num_threads(), context.device.type == "cuda"
+        ratios = ratio_table(table, gpu=gpu)
         machine = f"{_processor()}, {settings.backend.describe()}, {threads} thread(s), torch {torch.__version__}"
         title = f"{protocol_columns(context)['protocol_text']}; {machine}" if self._needs_model else machine
         plot = context.scratch / "bench.png"
         plot.write_bytes(encode(speed(table, title), "png"))
         where = f"Every timing: {settings.out / 'bench.parquet'}\nPlot: {settings.out / plot.name}"
         heading = "\n".join([title, *settings.model.remarks, "Medians, with the least and the most."])
-        blocks = [heading, speed_text(table, ratios), "\n".join(notes), where]
+        blocks = [heading, speed_text(table, ratios, gpu), "\n".join(notes), where]
         # A protocol of its own, so that a benchmark is never ranked among policies.
         summary = {"protocol": hash_json([self.name, title])[:12], "protocol_text": title, "threads": threads}
         tables = {"bench": table, "bench_ratios": ratios}
         return Outcome({**summary, "remarks": notes}, tables, {plot.name: plot}, "\n\n".join(filter(None, blocks)))
+
+
+def _free_tensors(context: Context) -> None:
+    context.shared.free("samples")
+    context.with_model.free("reference")
+
+
+@contextmanager
+def _nothing_cached(context: Context) -> Iterator[None]:
+    """Within the block a job finds no trace, sample or table of an earlier one."""
+    _free_tensors(context)
+    before, os.environ["KVLAB_CACHE"] = os.environ.get("KVLAB_CACHE"), str(context.scratch / "cache")
+    try:
+        yield
+    finally:
+        del os.environ["KVLAB_CACHE"]
+        os.environ.update({} if before is None else {"KVLAB_CACHE": before})
+        _free_tensors(context)
 
 
 def _usable_plans(context: Context, policies: Mapping[str, Policy], notes: list[str], what: str) -> dict[str, Plan]:

@@ -11,6 +11,7 @@ SMALL = {
     "retrieval": ("model=tiny", "retrieval.lengths=[400]"),
     "generate": (*TEXT, "generate.new_tokens=4"),
     "mla": TEXT[1:],
+    "gpu_bench": (*TEXT[:2], "backend=cpu", "bench.parts=[stages]", "bench.repeats=1", "cache.tensors=device"),
 }
 
 

@@ -1,4 +1,7 @@
+import os
 import sys
+import weakref
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -6,12 +9,15 @@ import torch
 
 import kvlab
 from kvlab.cli.main import main
-from kvlab.measure.benchmarks import peers
+from kvlab.files.disk import cache_root
+from kvlab.measure.benchmarks import decoding, peers
 from kvlab.measure.benchmarks.timing import Task, measure, row
 from kvlab.models import stock
+from kvlab.models.decoding import last_logits
 from kvlab.models.loading.tiny import tiny_model
 from kvlab.models.model import Model
 from kvlab.results.report import speed
+from kvlab.runners.search import Search
 
 BENCH = ("runner=bench", "model=tiny", "data.window=160", "bench.repeats=2")
 CODECS = ("bench.codecs=[q4_0,M0/affine/3]", "bench.values=4096")
@@ -58,6 +64,54 @@ def test_a_run_times_everything_and_says_which_peer_is_absent(tmp_path, capsys):
     ]
     assert "QuantizedCache is absent" in capsys.readouterr().out
     assert (tmp_path / "out/bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_search_is_timed_from_an_empty_cache_with_the_runners_defaults(tmp_path, monkeypatch, capsys):
+    seen, run = [], Search.run
+
+    def watched(self, context):
+        seen.append((self, context.settings.measures, cache_root().exists()))
+        return run(replace(self, presets=self.presets[:1]), context)
+
+    monkeypatch.setattr(Search, "run", watched)
+    before, small = os.environ["KVLAB_CACHE"], ["bench.search.space=llamacpp", "bench.search.check_tasks=false"]
+    assert main([*BENCH, "bench.parts=[search]", *small, "calibration.windows=2", f"out={tmp_path}"]) == 0
+    ((search, measures, cached),) = seen
+    assert (search.bits, measures, cached, os.environ["KVLAB_CACHE"]) == (2.25, ("logits",), False, before)
+    assert "policy=kivi policy.bits=2" in [policy.name for policy in search.presets]
+    assert pd.read_parquet(tmp_path / "bench.parquet")["name"].tolist() == ["search"]
+    assert "| search " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "lfm2"])
+def test_decoding_holds_the_context_that_was_asked_for_in_one_cache_at_a_time(family, tmp_path, monkeypatch):
+    caches, lengths = weakref.WeakSet(), set()
+
+    def watched(model, cache, ids):
+        caches.add(cache)
+        assert len(caches) == 1 and ids.shape == (3, 1)
+        lengths.add(cache.get_seq_length(1))
+        return last_logits(model, cache, ids)
+
+    monkeypatch.setattr(decoding, "last_logits", watched)
+    monkeypatch.setattr(decoding, "STEPS", 2)
+    monkeypatch.setattr("kvlab.runners.bench.encode", lambda *_: b"")
+    options = "bench.parts=[decoding]", "bench.context=400", "bench.batch=3", "bench.presets=[]"
+    kvlab.run(*BENCH, f"model.family={family}", *options, f"out={tmp_path}")
+    assert lengths == {400, 401}
+    assert set(pd.read_parquet(tmp_path / "bench.parquet")["name"]) == {speed.PLAIN_STEP, speed.PAGED_STEP}
+
+
+def test_a_gpu_has_targets_of_its_own():
+    times = {speed.STOCK_FORWARD: 1, speed.PAGED_PASS: 1.4, speed.Q4_0_PASS: 1.2, speed.EVALUATE: 2.1}
+    rows = [row("stages", name, "window", 1, 0, time, time, 0) for name, time in times.items()]
+    rows += [row("decoding", name, "step", 1, 0, 1, 1, 0) for name in (speed.PLAIN_STEP, speed.PAGED_STEP)]
+    table = pd.DataFrame([*rows, row("search", "search", "search", 1, 0, 601, 601, 0)]).assign(tensor_bytes=1)
+    ratios = speed.ratio_table(table, gpu=True)
+    targets = {speed.Q4_0_PASS: 1.3, speed.PAGED_PASS: 1.3, speed.EVALUATE: 2, speed.PAGED_STEP: 1}
+    assert ratios.set_index("of")["at_most"].dropna().to_dict() == targets
+    assert speed.speed_text(table, ratios, gpu=True).count(": missed") == 3
+    assert "missed" not in speed.speed_text(table, speed.ratio_table(table))
 
 
 def test_every_built_in_codec_is_timed_without_a_model(tmp_path, monkeypatch):
@@ -118,6 +172,9 @@ def test_a_peer_that_was_asked_for_and_fails_is_an_error(tmp_path, monkeypatch, 
         ("bench.parts=[peers]", "Add stages"),
         ("bench.parts=[codecs]", "model has no effect"),
         ("bench.parts=[stages] bench.values=9", "bench.values has no effect"),
+        ("bench.search.bits=3", "bench.search has no effect"),
+        ("bench.parts=[search] bench.search.bist=3", "Did you mean 'bits'"),
+        ("bench.context=32768", "past the context"),
         ("bench.repeats=0", "1 or more"),
         ("bench.codecs=[exact]", "cannot be timed"),
         ("bench.codecs=[q4_0,Q4_0]", "each once"),

@@ -1,7 +1,9 @@
 """Decoding steps of a batch: through transformers' DynamicCache, and through the live cache."""
 
 import copy
-from collections.abc import Sequence
+import gc
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,36 +13,57 @@ from kvlab.measure.context import Context
 from kvlab.models.decoding import last_logits
 from kvlab.models.paged import LiveCache
 from kvlab.models.router import route
-from kvlab.models.stock import filled_cache
+from kvlab.models.stock import repeated_cache
 from kvlab.policies.plan import Plan
 from kvlab.results.report import speed
 
-_STEPS = 32  # so that a policy with pages of 32 tokens pays for sealing one
+STEPS = 32  # so that a policy with pages of 32 tokens pays for sealing one
 
 
-def time_decoding(context: Context, plans: Sequence[Plan], batch: int, repeats: int) -> list[Row]:
-    """Each sequence is the first window, rotated. Its first half is the prompt, and each round starts from that."""
-    model, window = context.model, context.corpus.windows[0].ids
-    ids, half = torch.stack([window.roll(row) for row in range(batch)]).to(model.device), len(window) // 2
-    caches, steps = {speed.PLAIN_STEP: filled_cache(model, ids[:, :half])}, ids[:, half:].split(1, 1)[:_STEPS]
+def time_decoding(
+    context: Context, plans: Mapping[str, tuple[Plan, bool]], batch: int, tokens: int | None, repeats: int
+) -> list[Row]:
+    """Each round starts from a new cache of `tokens`, by default half a window. `plans` come with `keep_decoded`.
+
+    The text is the first window, over and over. One cache exists at a time, as a long one may fill the device.
+    """
+    model, window = context.model, context.corpus.windows[0].ids.to(context.model.device)
+    held = tokens or len(window) // 2
+    count = STEPS if tokens else min(STEPS, len(window) - held)
+    text = window.repeat((held + count) // len(window) + 1)
+    steps = torch.stack([text.roll(row)[held : held + count] for row in range(batch)]).split(1, 1)
+    prompt = repeated_cache(model, text[:held], batch)
     route(model.hf)
-    for plan, keep in ((plan, keep) for plan in plans for keep in (True, False)):
-        cache = caches[speed.step_name(plan.policy.name, keep)] = LiveCache(model.hf, plan, keep_decoded=keep)
-        cache.adopt(caches[speed.PLAIN_STEP], None)
 
-    def task(name: str) -> Task:
+    def plain() -> Any:
+        cache = copy.deepcopy(prompt)
+        cache.reorder_cache(torch.arange(batch))  # which gives each sequence its own memory
+        return cache
+
+    def live(plan: Plan, keep_decoded: bool) -> LiveCache:
+        cache = LiveCache(model.hf, plan, keep_decoded=keep_decoded)
+        cache.adopt(prompt, None)
+        return cache
+
+    def decode(cache: Any, count: int | None = 1) -> None:
+        for step in steps[:count]:
+            last_logits(model, cache, step)
+
+    def task(name: str, make: Callable[[], Any]) -> Task:
         fresh: list[Any] = []
 
-        def run(count: int | None = None) -> None:
-            cache = fresh.pop() if fresh else copy.deepcopy(caches[name])
-            for step in steps[:count]:
-                last_logits(model, cache, step)
+        def alone() -> Any:
+            gc.collect()
+            return make()
 
-        peaks[name] = tensor_bytes(lambda: run(1), context.device)
-        return Task(
-            "decoding", name, "step", len(steps), run, lambda: run(1), lambda: fresh.append(copy.deepcopy(caches[name]))
-        )
+        def set_up() -> None:
+            fresh.append(alone())
+
+        gc.collect()
+        peaks[name] = tensor_bytes(make, decode, context.device)
+        return Task("decoding", name, "step", count, lambda: decode(fresh.pop(), None), lambda: decode(alone()), set_up)
 
     peaks: dict[str, int] = {}
-    rows = measure(list(map(task, caches)), repeats, context.device)
+    makers = {speed.PLAIN_STEP: plain} | {name: partial(live, *each) for name, each in plans.items()}
+    rows = measure([task(name, make) for name, make in makers.items()], repeats, context.device)
     return [{**row, "tensor_bytes": peaks[row["name"]]} for row in rows]

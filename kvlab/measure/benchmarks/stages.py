@@ -1,7 +1,6 @@
 """The stages of `evaluate`, and the plain forward passes that they are set against."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 
 from kvlab.attention.readers import read_exact
@@ -14,6 +13,7 @@ from kvlab.measure.drift import measure_drift
 from kvlab.measure.evaluation import evaluate
 from kvlab.measure.logits import CHUNK
 from kvlab.measure.reference import write_trace
+from kvlab.measure.resident import on_device, reference_hidden
 from kvlab.measure.settings import Measure
 from kvlab.models.stock import plain_forward
 from kvlab.policies.basic import UniformPolicy
@@ -21,7 +21,7 @@ from kvlab.policies.engines.llamacpp import LlamaCppPolicy
 from kvlab.policies.plan import Plan
 from kvlab.policies.policy import Policy
 from kvlab.results.report import speed
-from kvlab.traces.trace import Trace
+from kvlab.traces.trace import Content, Trace
 
 _Q4_0, _M0 = build_codec("q4_0"), build_codec("m0")
 FIXED_POLICIES: dict[str, Policy] = {
@@ -31,12 +31,17 @@ FIXED_POLICIES: dict[str, Policy] = {
 }
 
 
+def trace_content(context: Context) -> Content:
+    """What a full evaluation writes to disk."""
+    return "hidden" if on_device(context) else "qkv"
+
+
 def stage_tasks(context: Context, trace: Trace, fixed: Mapping[str, Plan]) -> list[Task]:
     """The stages under the job's policy, and the perplexity pass under each of the `fixed` policies."""
     model, corpus, settings = context.model, context.corpus, context.settings
     # The yardstick is measured once for all the jobs of a sweep, so it is no part of a job's cost.
-    inner = Context(replace(settings, yardstick=False), context.shared, context.scratch)
-    plan = ready_plan(context)
+    inner = context.changed(yardstick=False)
+    plan, hidden = ready_plan(context), reference_hidden(context, trace)
 
     def stock() -> None:
         for window in corpus.windows:
@@ -48,11 +53,11 @@ def stage_tasks(context: Context, trace: Trace, fixed: Mapping[str, Plan]) -> li
                 model.logits(chunk)
 
     def capture() -> None:
-        write_trace(context, corpus, context.scratch / "trace", "qkv")
+        write_trace(context, corpus, context.scratch / "trace", trace_content(context))
         remove(context.scratch / "trace")
 
     def drift(plan: Plan) -> None:
-        measure_drift(model, plan, corpus, trace.hidden, batch_size=settings.backend.batch_size)
+        measure_drift(model, plan, corpus, hidden, batch_size=settings.backend.batch_size)
 
     def run(*measures: Measure) -> None:
         evaluate(inner, plan, measures)

@@ -1,5 +1,6 @@
 """Timing with a warm-up, device synchronisation and peak memory."""
 
+import copy
 import os
 import threading
 import time
@@ -81,6 +82,17 @@ def measure(tasks: Sequence[Task], repeats: int, device: torch.device) -> list[R
     return rows
 
 
+def measure_once(task: Task, device: torch.device) -> Row:
+    """For a task so long that it needs no warm-up, and that watching its memory does not show in its time."""
+    _synchronize(device)
+    wall, cpu = time.perf_counter(), time.process_time()
+    peak = _peak_bytes(task.run, device)
+    _synchronize(device)
+    return row(
+        task.part, task.name, task.step, task.work, 0, time.perf_counter() - wall, time.process_time() - cpu, peak
+    )
+
+
 def _peak_bytes(run: Callable[[], object], device: torch.device) -> int:
     """What torch allocates on a CUDA device, or else the resident memory of the whole process."""
     if device.type == "cuda":
@@ -92,14 +104,14 @@ def _peak_bytes(run: Callable[[], object], device: torch.device) -> int:
     return watch.peak
 
 
-def tensor_bytes(run: Callable[[], object], device: torch.device) -> int:
-    """The most that the tensors made by `run` take at once. A process's resident memory is too coarse to show it."""
+def tensor_bytes(make: Callable[[], Any], use: Callable[[Any], object], device: torch.device) -> int:
+    """The most that what `make` gives and the tensors of its `use` take at once. Resident memory is too coarse."""
+    before, made = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0, make()
     if device.type == "cuda":
-        before = torch.cuda.memory_allocated(device)
-        return _peak_bytes(run, device) - before
+        return _peak_bytes(lambda: use(made), device) - before
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints each start and stop
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        run()
+        use(copy.deepcopy(made))
     events = sorted(profile.events() or (), key=lambda event: event.time_range.start)
     return max(accumulate(event.self_cpu_memory_usage for event in events))
 

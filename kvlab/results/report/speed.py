@@ -14,6 +14,8 @@ LLAMA_PERPLEXITY, STEPPING = "llama-perplexity", "stepping QuantizedCache"
 GGUF_TYPES = ("q4_0", "q8_0")
 GGUF_NAME, KVLAB_GGML_NAME = "gguf {}, rows of ", "kvlab.ggml {}"
 PLAIN_STEP, _KEPT = "step, DynamicCache", ", keep_decoded"
+PAGED_STEP, SEARCH = "step, paged M0", "search"
+GPU_SEARCH_SECONDS = 600
 _FIRST_JOB = f"{CAPTURE} and {EVALUATE}"
 
 
@@ -25,12 +27,13 @@ class Ratio:
     to: str
     at_most: float | None = None
     at_least: float | None = None
+    on_gpu: float | None = None  # the most, there; the other two limits are for a CPU
 
 
 RATIOS = (
-    Ratio(Q4_0_PASS, STOCK_FORWARD, at_most=1.3),
-    Ratio(PAGED_PASS, STOCK_FORWARD, at_most=1.5),
-    Ratio(EVALUATE, STOCK_FORWARD, at_most=2.2),
+    Ratio(Q4_0_PASS, STOCK_FORWARD, at_most=1.3, on_gpu=1.3),
+    Ratio(PAGED_PASS, STOCK_FORWARD, at_most=1.5, on_gpu=1.3),
+    Ratio(EVALUATE, STOCK_FORWARD, at_most=2.2, on_gpu=2),
     Ratio(_FIRST_JOB, STOCK_FORWARD),
     Ratio(Q4_0_PASS, OWN_FORWARD),
     Ratio(PAGED_PASS, OWN_FORWARD),
@@ -55,17 +58,18 @@ def costs(bench: pd.DataFrame, clock: str = "seconds") -> pd.DataFrame:
     return rounds.groupby("name", sort=False).agg(["median", "min", "max"])
 
 
-def ratio_table(bench: pd.DataFrame, clock: str = "seconds") -> pd.DataFrame:
+def ratio_table(bench: pd.DataFrame, clock: str = "seconds", gpu: bool = False) -> pd.DataFrame:
     """Each ratio of medians, between the ratios of the extremes. It is NaN where only one of its sides was timed."""
     cost, rows = costs(bench, clock), []
     steps = [name for name in bench.loc[bench["part"] == "decoding", "name"].unique() if name != PLAIN_STEP]
-    for ratio in (*RATIOS, *(Ratio(name, PLAIN_STEP, 1.3 if name.endswith(_KEPT) else None) for name in steps)):
+    for ratio in (*RATIOS, *map(_step_ratio, steps)):
         of, to = (_fastest(cost, name) for name in (ratio.of, ratio.to))
         if of is None and to is None:
             continue
         over, under = cost.reindex([of, to]).to_numpy()
         sides = of or ratio.of.removesuffix(", rows of "), to or ratio.to
-        rows.append([*sides, *over / under[[0, 2, 1]], ratio.at_most, ratio.at_least])
+        limits = (ratio.on_gpu, None) if gpu else (ratio.at_most, ratio.at_least)
+        rows.append([*sides, *over / under[[0, 2, 1]], *limits])
     table = pd.DataFrame(rows, columns=["of", "to", "ratio", "low", "high", "at_most", "at_least"])
     return table.astype(dict.fromkeys(table.columns[2:], float))
 
@@ -76,7 +80,7 @@ def shown(bench: pd.DataFrame) -> pd.DataFrame:
     return bench[~bench["name"].str.startswith("gguf ") | bench["name"].isin(best)]
 
 
-def speed_text(bench: pd.DataFrame, ratios: pd.DataFrame) -> str:
+def speed_text(bench: pd.DataFrame, ratios: pd.DataFrame, gpu: bool = False) -> str:
     """Markdown tables, which read as well in a terminal."""
     bench, blocks = shown(bench), []
     if len(codecs := bench[bench["part"] == "codecs"]):
@@ -94,10 +98,19 @@ def speed_text(bench: pd.DataFrame, ratios: pd.DataFrame) -> str:
         cost, peaks = 1000 * costs(steps), steps.groupby("name", sort=False)["tensor_bytes"].max()
         rows = [[name, _spread(*cost.loc[str(name)]), f"{peak / 1e6:.1f}"] for name, peak in peaks.items()]
         blocks.append(table_text([["decoding", "ms a step", "peak MB of the cache and a step"], *rows], markdown=True))
+    target = "target on Llama-3.1-8B's shape" if gpu else "target on SmolLM2-135M"
+    for seconds, peak in bench.loc[bench["part"] == SEARCH, ["seconds", "peak_bytes"]].to_numpy():
+        limit = f"at most {GPU_SEARCH_SECONDS}{': missed' * bool(seconds > GPU_SEARCH_SECONDS)}" * gpu
+        cells = [SEARCH, f"{seconds:.1f}", f"{peak / 1e9:.2f}", limit]
+        blocks.append(table_text([["job", "seconds", "peak GB", target], cells], markdown=True))
     if len(ratios):
-        headings = ["time of", "over time of", "ratio", "target on SmolLM2-135M"]
+        headings = ["time of", "over time of", "ratio", target]
         blocks.append(table_text([headings, *map(_ratio_cells, ratios.to_numpy())], markdown=True))
     return "\n\n".join(blocks)
+
+
+def _step_ratio(name: str) -> Ratio:
+    return Ratio(name, PLAIN_STEP, 1.3 if name.endswith(_KEPT) else None, on_gpu=1 if name == PAGED_STEP else None)
 
 
 def _fastest(cost: pd.DataFrame, start: str) -> str | None:
