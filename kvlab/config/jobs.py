@@ -62,6 +62,7 @@ def make_job(
     for key in given:
         composed.check_effect(key, (*ALWAYS, *uses, name))
         ignored = any(f"{key}.".startswith(f"{each}.") for each in runner_class(name).ignores)
+        ignored |= key == "cache.tensors" and name not in ("evaluate", "search", "bench")
         require(not ignored, f"'{key}' has no effect with runner={name}. Remove it.")
     if composed.uses_mode:
         build_codec(config["mode"], "mode")  # so that a fault is reported under the key that the user typed

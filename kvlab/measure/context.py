@@ -236,7 +236,7 @@ class Context:
         """
         sources, backend = source_hash(without=_NOT_IN_A_TRACE), self.settings.backend
         model = self.model_hash, self.settings.model.settings_hash()
-        return hash_json([model, backend.dtype, backend.describe(), versions(), sources, *more])[:32]
+        return hash_json([model, backend.dtype, backend.attention, backend.describe(), versions(), sources, *more])[:32]
 
 
 def corpus_hash(corpus: Corpus) -> str:

@@ -13,7 +13,7 @@ from kvlab.cache.accounting import Ledger
 from kvlab.errors import JobError, require
 from kvlab.layout import Layer
 from kvlab.measure.attention import COLUMNS, attention_drift, sample_queries
-from kvlab.measure.pages import PageTable, page_totals, summarize_pages
+from kvlab.measure.pages import PageTable, page_totals, page_values, summarize_pages
 from kvlab.measure.reference import Replay
 from kvlab.measure.settings import Sampling
 from kvlab.policies.plan import Plan
@@ -30,7 +30,7 @@ class Layerwise:
         self._pages: list[pd.DataFrame] = []
         self._attention: list[pd.DataFrame] = []
         self._totals = page_totals(pd.DataFrame())
-        self._clipped = pd.Series(dtype=float)  # values, by layer
+        self._clipped = np.zeros(plan.layout.depth)  # values, by layer
 
     def measure(self, window: int, scored: Tensor, replay: Replay) -> None:
         """Measure one window, whose layers `replay` shows to a visitor."""
@@ -64,15 +64,15 @@ class Layerwise:
         if len(frame):
             _require_finite(frame, "quant_error")
             self._totals += page_totals(frame)
-            clipped = frame["clipped"] * frame["token_count"] * frame["channels"]
-            self._clipped = self._clipped.add(clipped.groupby(frame["layer_id"]).sum(), fill_value=0)
+            clipped = np.nan_to_num(frame["clipped"].to_numpy()) * page_values(frame)
+            self._clipped += np.bincount(frame["layer_id"].to_numpy(), clipped, len(self._clipped))
             if self._sample.pages < 1:
                 frame = frame.sample(frac=self._sample.pages, random_state=self._sample.seed + window).sort_index()
             self._pages.append(frame)
         if drifts:
             rows = [(window, index, head) for index, drift in drifts.items() for head in range(len(drift))]
-            frame = pd.DataFrame(rows, columns=["window", "layer_id", "head_id"])
-            frame[list(COLUMNS)] = _gathered(list(drifts.values()))
+            columns = [*np.array(rows).T, *_gathered(list(drifts.values())).T]
+            frame = pd.DataFrame(dict(zip(("window", "layer_id", "head_id", *COLUMNS), columns, strict=True)))
             _require_finite(frame, "output_error")
             self._attention.append(frame)
 
@@ -82,13 +82,12 @@ class Layerwise:
 
     def remarks(self) -> list[str]:
         """How much a fixed scale clipped, if anything, and where."""
-        clipped = self._clipped[self._clipped > 0]
-        if clipped.empty:
+        if not self._clipped.any():
             return []
         share = summarize_pages(self._totals)["clipped"]
         return [
             f"{100 * share:.3g}% of the values under a fixed scale lay past its range and were clipped, "
-            f"most of all in layer {clipped.idxmax()}."
+            f"most of all in layer {self._clipped.argmax()}."
         ]
 
     def summary(self) -> dict[str, Any]:
@@ -103,6 +102,6 @@ def _gathered(figures: list[Tensor]) -> np.ndarray:
 
 
 def _require_finite(frame: pd.DataFrame, column: str) -> None:
-    bad = frame[~(frame[column].abs() < float("inf"))]
+    bad = frame["layer_id"].to_numpy()[~np.isfinite(frame[column].to_numpy())]
     if len(bad):
-        raise JobError(f"{column} is not finite in layer {bad['layer_id'].iloc[0]}: the codec gave NaN or inf there.")
+        raise JobError(f"{column} is not finite in layer {bad[0]}: the codec gave NaN or inf there.")

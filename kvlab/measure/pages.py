@@ -152,10 +152,13 @@ def page_totals(pages: pd.DataFrame) -> pd.Series:
     names = [*_ERRORS, "clipped"]
     if pages.empty:
         return pd.Series(0.0, index=[*names, "values", "clippable"])
-    stored = pages.loc[~pages["age_bucket"].isin(EXACT_AGES), [*names, "token_count", "channels"]]
-    values = stored["token_count"] * stored["channels"]
-    counts = pd.Series({"values": values.sum(), "clippable": values[stored["clipped"].notna()].sum()})
-    return pd.concat([stored[names].mul(values, axis=0).sum(), counts])
+    values = page_values(pages) * ~pages["age_bucket"].isin(EXACT_AGES).to_numpy()
+    sums = {name: np.nansum(pages[name].to_numpy() * values) for name in names}
+    return pd.Series(sums | {"values": values.sum(), "clippable": values[~np.isnan(pages["clipped"].to_numpy())].sum()})
+
+
+def page_values(pages: pd.DataFrame) -> np.ndarray:
+    return pages["token_count"].to_numpy() * pages["channels"].to_numpy()
 
 
 def summarize_pages(totals: pd.Series) -> dict[str, float]:

@@ -81,7 +81,7 @@ def measure_on_device(
         done.add(number)
         return outputs.pop()
 
-    if capture:
+    if capture and not kept.hidden:  # which came from that trace
         with reference_trace(context, corpus, "hidden", run):
             pass
     for number in progress([number for number in range(len(corpus.windows)) if number not in done], "pages"):
@@ -122,4 +122,5 @@ def _kept(context: Context) -> _Kept:
         free -= weights // 2 * measures_bf16(settings)  # the yardstick's copy
         return _Kept(min(_SHARE * free, settings.cache.limit_gb * 1e9))
 
-    return context.with_model.latest("reference", (corpus_hash(context.corpus), settings.cache.limit_gb), make)
+    key = corpus_hash(context.corpus), settings.backend.attention, settings.cache.limit_gb
+    return context.with_model.latest("reference", key, make)

@@ -64,7 +64,7 @@ def random_model(config: Any, seed: int, dtype: torch.dtype, device: torch.devic
     the same weights on every device, as the model's hash promises.
     """
 
-    def without_values(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
+    def without_values(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
         return nn.Parameter(weight.to("meta")) if weight.ndim > 1 and not weight.is_meta else weight
 
     options = {"experts_implementation": "eager"} if dtype == torch.float64 else {}  # the grouped kernel lacks it
