@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from kvlab.attention.choice import Attention
 from kvlab.cache.saving import SavedCache, save_cache
 from kvlab.cache.tables import calibrated_stages, fit_key, fit_tables, load_tables
 from kvlab.codecs.base import Codec
@@ -46,6 +47,7 @@ class PagedCache(LiveCache):
     With `prefill="exact"` the first pass, the prompt, reads nothing that is stored, as in some engines.
     A calibrated policy without saved tables fits them on `calibration`, token ids `[windows, tokens]`, or else on the
     builtin text. `keep_decoded` also keeps each page's decoding, outside `nbytes`, so that no page is decoded twice.
+    `attention="plain"` turns off FlexAttention and the Triton kernel, which serve CUDA.
     """
 
     def __init__(
@@ -55,8 +57,9 @@ class PagedCache(LiveCache):
         prefill: Prefill = "stored",
         calibration: Tensor | None = None,
         keep_decoded: bool = False,
+        attention: Attention = "auto",
     ) -> None:
-        super().__init__(model, _plan(model, policy, calibration), prefill, keep_decoded)
+        super().__init__(model, _plan(model, policy, calibration), prefill, keep_decoded, attention)
         route(model)
 
     @classmethod
@@ -76,7 +79,9 @@ class PagedCache(LiveCache):
         save_cache(self.batch, user_path(path), about, recurrent_states(self) | ids)
 
     @classmethod
-    def load(cls, path: str | Path, model: Any, policy: Any = None, keep_decoded: bool = False) -> Self:
+    def load(
+        cls, path: str | Path, model: Any, policy: Any = None, keep_decoded: bool = False, attention: Attention = "auto"
+    ) -> Self:
         """The cache that `save` wrote for this model. `policy` is needed only if it had code of your own."""
         saved, layout = SavedCache.read(user_path(path)), _known_of(model).layout
         require(
@@ -85,7 +90,7 @@ class PagedCache(LiveCache):
         )
         plan = saved.with_tables(make_plan(saved.policy() if policy is None else _policy(model, policy), layout))
         cache, devices = (
-            cls(model, plan, saved.about["prefill"], keep_decoded=keep_decoded),
+            cls(model, plan, saved.about["prefill"], keep_decoded=keep_decoded, attention=attention),
             layer_devices(model, layout),
         )
         saved.fill(cache.batch, devices)
@@ -96,10 +101,15 @@ class PagedCache(LiveCache):
 
 
 def apply(
-    model: Any, policy: Any, prefill: Prefill = "stored", calibration: Tensor | None = None, keep_decoded: bool = False
+    model: Any,
+    policy: Any,
+    prefill: Prefill = "stored",
+    calibration: Tensor | None = None,
+    keep_decoded: bool = False,
+    attention: Attention = "auto",
 ) -> AbstractContextManager[None]:
     """Within the block, each forward pass and `generate` call of `model` sees the policy. See `PagedCache`."""
-    return applied(model, _plan(model, policy, calibration), prefill, keep_decoded)
+    return applied(model, _plan(model, policy, calibration), prefill, keep_decoded, attention)
 
 
 @dataclass

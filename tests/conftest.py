@@ -11,6 +11,8 @@ settings.load_profile("seeded")
 # The tensors here are small, and the suite runs one process per core.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+# Triton reads this once, as it is imported.
+os.environ["TRITON_INTERPRET"] = str(int(not torch.cuda.is_available()))
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -35,6 +37,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("triton") and sys.platform != "linux":
+            item.add_marker(pytest.mark.skip(reason="Triton is built only for Linux"))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,5 +1,6 @@
 """What the tests of devices share: one layer's whole path under a policy, and a watch on torch's operations."""
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -14,6 +15,8 @@ from kvlab.measure.pages import PageTable
 from kvlab.numerics.rope import Rope
 from kvlab.policies.plan import make_plan
 
+# Where Triton's kernels run: without a GPU, in its interpreter.
+KERNEL_DEVICE = pytest.param("cuda", marks=pytest.mark.gpu) if torch.cuda.is_available() else "cpu"
 ROPE = Rope(tuple(10000 ** (-i / 32) for i in range(32)))
 # A policy, and what is unusual about the layer.
 CASES = {
@@ -77,7 +80,7 @@ class Watch(TorchDispatchMode):
         self.count += 1
         self.shapes |= {x.shape for x in tree_leaves(result) if isinstance(x, torch.Tensor)}
         if len({x.device for x in tensors if x.ndim}) > 1:
-            if func is not torch.ops.aten._to_copy.default:
+            if func not in (torch.ops.aten._to_copy.default, torch.ops.aten.to.dtype_layout):  # in inference mode
                 self.mixed.append(func)
             elif not kwargs.get("non_blocking"):
                 self.waits.append(result.shape)

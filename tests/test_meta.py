@@ -1,16 +1,28 @@
 """The GPU path without a GPU. A `meta` tensor has no values, so whatever would wait for one fails."""
 
+import cProfile
+from contextlib import nullcontext
+
+import numpy as np
 import pytest
 import torch
 
-from kvlab.attention.readers import OnePassReader
+import kvlab
+from kvlab.attention.flex import block_mask
+from kvlab.attention.readers import LiveReader, OnePassReader
+from kvlab.attention.scoring import Scoring
 from kvlab.cache.accounting import Ledger
+from kvlab.cache.batch import BatchCache
 from kvlab.config.compose import compose_policy
+from kvlab.layout import Layer, Layout
 from kvlab.measure.logits import drift_figures
 from kvlab.models.loading.tiny import tiny_model
 from kvlab.models.model import Model
 from kvlab.policies.plan import make_plan
 from tests.devices import CASES, Layered, Watch
+
+PAGED_M0 = "mode=m0 policy.sink=4 policy.recent=128"
+RELEASE_OPERATIONS = 455  # of 81470b7 in any layer, by the method of the test that uses it
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -46,3 +58,63 @@ def test_the_watch_sees_a_stray_tensor_and_a_blocking_copy():
     with Watch() as watch:
         x[torch.arange(2)] + torch.ones(2).to("meta")
     assert (watch.mixed, watch.waits) == ([torch.ops.aten.index.Tensor], [(2,)])
+
+
+def llama_8b(policy, layers):
+    """A plan, and a maker of queries, keys and values, in Llama-3.1-8B's attention shape."""
+    layout = Layout(tuple(Layer(index, 8, 128, 128) for index in range(layers)), layers, "llama")
+
+    def qkv(batch, tokens):
+        shapes = ((batch, tokens, heads, 128) for heads in (32, 8, 8))
+        return [torch.empty(shape, dtype=torch.bfloat16, device="meta").transpose(1, 2) for shape in shapes]
+
+    return make_plan(compose_policy(policy.split()), layout), qkv
+
+
+@pytest.mark.parametrize(("attention", "share"), [("auto", 1 / 3), ("plain", 3 / 4)])
+def test_a_layer_under_paged_m0_takes_a_share_of_the_releases_operations(attention, share):
+    """Storing, counting bytes and attending, with views counted too. The first layer also builds the shared masks.
+
+    `auto` is FlexAttention, whose one launch counts as the two tensors that it makes. On `meta`, torch spells out each
+    of the plain path's four calls of its own attention, in the release as here.
+    """
+    plan, qkv = llama_8b(PAGED_M0, 2)
+    reader, given, counts = OnePassReader(plan, 0, Ledger(plan), attention), qkv(1, 4096), []
+    block_mask.cache_clear()
+    for layer in plan.layout.layers:
+        with torch.no_grad(), Watch() as watch:
+            reader(layer, *given, Scoring(0.1))
+        counts.append(watch.count)
+    assert max(counts[attention == "plain" :]) <= share * RELEASE_OPERATIONS
+
+
+@pytest.mark.parametrize("policy", [PAGED_M0, "mode=q4_0 policy.seal=token", "policy=vllm"])
+def test_a_step_from_packed_pages_takes_no_more_calls_for_more_sequences_or_pages(policy):
+    """Python's calls are counted, so that a loop over chunks shows even if it dispatches nothing."""
+    calls = []
+    for batch, tokens in ((2, 1030), (2, 1030), (8, 4102)):
+        plan, qkv = llama_8b(policy, 1)
+        cache, profile = BatchCache(plan), cProfile.Profile()
+        reader = LiveReader(cache)
+        for count, watch in ((tokens, nullcontext()), (1, Watch()), (1, profile)):
+            given = qkv(batch, count)
+            cache.begin(np.ones((batch, count), bool))
+            with watch:
+                reader(plan.layout.layers[0], *given, Scoring(0.1))
+            cache.end()
+            if isinstance(watch, Watch):
+                assert (watch.mixed, watch.waits) == ([], [])
+                assert not any(tokens <= max(shape, default=0) and 128 in shape for shape in watch.shapes)
+        calls.append(sum(entry.callcount for entry in profile.getstats()))
+    assert calls[2] <= calls[1]
+
+
+def test_a_models_decoding_step_reads_nothing_back():
+    model = tiny_model("llama", dtype=torch.bfloat16).requires_grad_(False)
+    cache = kvlab.PagedCache(model, PAGED_M0)
+    model.to("meta")
+    model(torch.zeros(8, 258, dtype=torch.long, device="meta"), past_key_values=cache)
+    with Watch() as watch:
+        for _ in range(3):  # the second seals a page
+            model(torch.zeros(8, 1, dtype=torch.long, device="meta"), past_key_values=cache)
+    assert (watch.mixed, watch.waits, cache.get_seq_length()) == ([], [], 261)

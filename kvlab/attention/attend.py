@@ -1,6 +1,7 @@
 """Causal attention over several views of the same tokens, a block of queries at a time."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor
 from kvlab.attention.backends import Block, by_head, fused, joined, sdpa, unfused
 from kvlab.attention.scoring import Scoring
 from kvlab.attention.views import View
+from kvlab.attention.visibility import AgeRange
 from kvlab.cache.store import Indices, on_device
 from kvlab.cache.storing import TokenSpan
 from kvlab.numerics.matmul import onednn_pays
 
 # A token that crosses an age boundary is scored in both views; short blocks limit that. A GPU needs longer ones.
-_CPU_BLOCK, _HEAD_BLOCK, _GPU_BLOCK = 192, 128, 1024
+_CPU_BLOCK, _HEAD_BLOCK, GPU_BLOCK = 192, 128, 1024
 _MOST_SCORES = 2**25
 # Past this many tokens a head's scores outgrow the CPU's cache, and oneDNN would keep a kernel for each of many blocks.
 _MOST_BY_HEAD = 4096
@@ -27,41 +29,60 @@ def attend(queries: Sequence[Tensor], position: int | Indices, views: Sequence[V
     one and the same tensor unless a codec transforms it.
     """
     q, (earliest, latest) = queries[0], bounds(position)
-    count, backend, size = q.shape[2], fused, _CPU_BLOCK if q.is_cpu else _GPU_BLOCK
+    count, backend, size = q.shape[2], fused, _CPU_BLOCK if q.is_cpu else GPU_BLOCK
     expanded = [scoring.expand(q, view.keys.values, view.values.values) for view in views]
     if not (scoring.is_plain and all(other is q for other in queries)):
         backend, size = unfused, max(1, min(size, _MOST_SCORES // (len(q) * q.shape[1] * (latest + count))))
     elif earliest == latest and _pays_by_head(q, latest, expanded):
         backend, size = by_head, _HEAD_BLOCK
-    elif earliest == latest and len(views) == 1 and _has_tiled_kernel(q):
-        # A decoding step, or a whole sequence from which no token slides out, needs no mask.
-        whole = views[0].ages.span(latest + count) == (views[0].keys.start, views[0].keys.stop)
-        if whole and (count == 1 or latest == views[0].keys.start == 0):
-            return sdpa(q, *expanded[0], scoring, None, causal=count > 1)
-    lengths = torch.arange(earliest + 1, earliest + count + 1, device=q.device)
-    if earliest != latest:
-        lengths = lengths + on_device(np.asarray(position) - earliest, q.device)[:, None, None]
+    elif needs_no_mask(q, position, views, scoring):
+        return sdpa(q, *expanded[0], scoring, None, causal=count > 1)
+    positions = (earliest,) if earliest == latest else tuple(np.ravel(position).tolist())
     # Filled in place: small results kept between ever larger scores would fragment the heap. Tokens come before heads,
     # as the model wants them next.
     output = q.new_empty(len(q), count, q.shape[1], expanded[0][1].shape[-1]).transpose(1, 2)
-    for first in range(0, count, size):
-        rows = slice(first, min(first + size, count))
-        shortest, longest = earliest + rows.start + 1, latest + rows.stop
-        seen, keys, values, partial_columns, width = [], [], [], [], 0
-        for query, view, (k, v) in zip(queries, views, expanded, strict=True):
-            start, stop = view.ages.span(shortest)[0], view.ages.span(longest)[1]
+    for rows, spans, partial_columns in _blocks(tuple(view.ages for view in views), positions, count, size, q.device):
+        own_rows, seen, keys, values = q[:, :, rows], [], [], []
+        for query, view, (k, v), (start, stop) in zip(queries, views, expanded, spans, strict=True):
             if start < stop:
-                seen.append(query[:, :, rows])
+                seen.append(own_rows if query is q else query[:, :, rows])
                 keys.append(TokenSpan(view.keys.start, k).between(start, stop))
                 values.append(TokenSpan(view.values.start, v).between(start, stop))
-                for low, high in view.ages.partial_columns(shortest, longest):
-                    columns = slice(width + low - start, width + high - start)
-                    partial_columns.append((columns, view.ages.mask(lengths[..., rows], low, high)))
-                width += stop - start
         # oneDNN compiles a kernel for each shape, and that of a last block may never come again.
-        own = fused if backend is by_head and first + size > count else backend
+        own = fused if backend is by_head and rows.start + size > count else backend
         output[:, :, rows] = own(Block(seen, keys, joined(values, 2), partial_columns), scoring)
     return output
+
+
+def needs_no_mask(q: Tensor, position: int | Indices, views: Sequence[View], scoring: Scoring) -> bool:
+    """Whether torch's own kernel takes it whole: a decoding step, or a sequence from which no token slides out."""
+    (earliest, latest), count, keys = bounds(position), q.shape[2], views[0].keys
+    if not (scoring.is_plain and earliest == latest and len(views) == 1 and _has_tiled_kernel(q)):
+        return False
+    return views[0].ages.span(latest + count) == (keys.start, keys.stop) and (count == 1 or latest == keys.start == 0)
+
+
+@lru_cache(maxsize=4)
+def _blocks(
+    ranges: tuple[AgeRange, ...], positions: tuple[int, ...], count: int, size: int, device: torch.device
+) -> list[tuple[slice, list[tuple[int, int]], list[tuple[slice, Tensor]]]]:
+    """Each block's queries, its tokens in each view, and its `partial_columns`. Layers that read alike share them."""
+    blocks = []
+    with torch.inference_mode(False):  # they also serve passes that take gradients
+        lengths = torch.arange(1, count + 1, device=device)
+        lengths = lengths + (on_device(np.array(positions), device)[:, None, None] if positions[1:] else positions[0])
+        for first in range(0, count, size):
+            rows = slice(first, min(first + size, count))
+            shortest, longest = min(positions) + rows.start + 1, max(positions) + rows.stop
+            spans = [(ages.span(shortest)[0], ages.span(longest)[1]) for ages in ranges]
+            partial_columns, width = [], 0
+            for ages, (start, stop) in zip(ranges, spans, strict=True):
+                for low, high in ages.partial_columns(shortest, longest) if start < stop else ():
+                    columns = slice(width + low - start, width + high - start)
+                    partial_columns.append((columns, ages.mask(lengths[..., rows], low, high)))
+                width += max(stop - start, 0)
+            blocks.append((rows, spans, partial_columns))
+    return blocks
 
 
 def bounds(position: int | Indices) -> tuple[int, int]:
@@ -79,4 +100,4 @@ def _pays_by_head(q: Tensor, position: int, expanded: Sequence[tuple[Tensor, Ten
 
 def _has_tiled_kernel(q: Tensor) -> bool:
     """Whether torch can attend a whole sequence without holding all its scores."""
-    return q.is_cpu or (q.is_cuda and q.dtype != torch.float64 and q.shape[-1] % 8 == 0)
+    return q.is_cpu or ((q.is_cuda or q.is_meta) and q.dtype != torch.float64 and q.shape[-1] % 8 == 0)

@@ -63,12 +63,22 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, mask: Tensor | None,
     width, channels = max(q.shape[-1], v.shape[-1]), v.shape[-1]
     q, k, v = (torch.nn.functional.pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x for x in (q, k, v))
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
-    if q.device.type != "cpu":
+    # Flash attention takes grouped heads, and one query is small enough for any kernel that runs in its place.
+    if not q.is_cpu and not (q.is_cuda and q.shape[2] == 1 and q.dtype.itemsize == 2 and mask is None):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     out = scaled_dot_product_attention(
         q, k, v, mask, is_causal=causal, scale=scoring.scale, enable_gqa=q.shape[1] != k.shape[1]
     )
     return out[..., :channels]
+
+
+def merged(outputs: Tensor, totals: Tensor, scoring: Scoring) -> Tensor:
+    """Attention over all tokens, from that over each share of them and the log-sum-exp of its scores.
+
+    `outputs` is `[batch, query_heads, queries, shares, channels]`, and `totals` lacks the last axis.
+    """
+    weights = totals.softmax(-1) if scoring.sinks is None else scoring.log_weights(totals)[..., :-1].exp()
+    return (weights[..., None] * outputs).sum(3).to(outputs.dtype)
 
 
 def joined(pieces: list[Tensor], axis: int) -> Tensor:

@@ -29,7 +29,7 @@ def attending(attention: Attention) -> Iterator[None]:
         _job.reset(token)
 
 
-def chosen(attention: Attention | None) -> Attention:
+def resolved(attention: Attention | None) -> Attention:
     names = get_args(Attention)
     require(
         attention is None or attention in names, f"There is no attention={attention!r}. {suggest(attention, names)}"

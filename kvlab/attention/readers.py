@@ -7,8 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvlab.attention.attend import attend, bounds
+from kvlab.attention.attend import bounds
 from kvlab.attention.backends import joined
+from kvlab.attention.choice import Attention, resolved, takes
+from kvlab.attention.flex import attend_by
+from kvlab.attention.packed import attend_packed, check_packed, layer_packings
 from kvlab.attention.scoring import Scoring
 from kvlab.attention.views import View, assemble, exact_view, view_query
 from kvlab.cache.accounting import Ledger
@@ -28,9 +31,11 @@ All are `[batch, heads, tokens, channels]`.
 _Taken = tuple[list[View], int | Indices]
 
 
-def read_exact(layer: Layer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+def read_exact(
+    layer: Layer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, attention: Attention | None = None
+) -> Tensor:
     """The reader of a whole sequence with nothing stored."""
-    return attend([q], 0, [exact_view(k, v, layer.reach)], scoring)
+    return attend_by(resolved(attention), [q], 0, [exact_view(k, v, layer.reach)], scoring)
 
 
 def store_layer(
@@ -68,8 +73,8 @@ def read_padded(
 class PlanReader:
     """Attention under a plan. The first `exact_queries` queries, a prompt, read nothing that is stored."""
 
-    def __init__(self, plan: Plan, exact_queries: int = 0) -> None:
-        self.plan, self.exact_queries = plan, exact_queries
+    def __init__(self, plan: Plan, exact_queries: int = 0, attention: Attention | None = None) -> None:
+        self.plan, self.exact_queries, self.attention = plan, exact_queries, resolved(attention)
         self._last_reader = {layer.reads: layer.index for layer in plan.layout.layers if layer.reads is not None}
         self._shared: dict[int, _Taken] = {}
 
@@ -87,20 +92,26 @@ class PlanReader:
             if self._last_reader[layer.reads] == layer.index:
                 del self._shared[layer.reads]
         prompt = 0 if bounds(position)[1] else min(self.exact_queries, q.shape[2])
-        outputs = [read_exact(layer, q[:, :, :prompt], k[:, :, :prompt], v[:, :, :prompt], scoring)] if prompt else []
+        outputs = []
+        if prompt:
+            outputs.append(
+                read_exact(layer, q[:, :, :prompt], k[:, :, :prompt], v[:, :, :prompt], scoring, self.attention)
+            )
         if prompt < q.shape[2]:
             rest, positions = q[:, :, prompt:] if prompt else q, np.add.outer(position, np.arange(prompt, q.shape[2]))
             with nullcontext() if torch.is_grad_enabled() else torch.inference_mode():  # for its lower overhead
                 queries = [view_query(self.plan, view, rest, positions) for view in views]
-            outputs.append(attend(queries, position + prompt, views, scoring))
+            outputs.append(attend_by(self.attention, queries, position + prompt, views, scoring))
         return joined(outputs, 2)
 
 
 class OnePassReader(PlanReader):
     """Gives for whole sequences at once what decoding them token by token would, and keeps nothing."""
 
-    def __init__(self, plan: Plan, exact_queries: int = 0, ledger: Ledger | None = None) -> None:
-        super().__init__(plan, exact_queries)
+    def __init__(
+        self, plan: Plan, exact_queries: int = 0, ledger: Ledger | None = None, attention: Attention | None = None
+    ) -> None:
+        super().__init__(plan, exact_queries, attention)
         self._ledger = ledger
         self._done: set[int] = set()
 
@@ -115,9 +126,25 @@ class OnePassReader(PlanReader):
 class LiveReader(PlanReader):
     """Feeds a batch's cache, whose pass has begun."""
 
-    def __init__(self, cache: BatchCache, exact_queries: int = 0) -> None:
-        super().__init__(cache.plan, exact_queries)
+    def __init__(self, cache: BatchCache, exact_queries: int = 0, attention: Attention | None = None) -> None:
+        super().__init__(cache.plan, exact_queries, attention)
         self._cache = cache
+        # Other layers read a shared cache through its views, so it is always decoded.
+        own = [layer for layer in cache.plan.layout.cached if layer.index not in self._last_reader]
+        self._packings = {layer.index: layer_packings(cache.plan, layer) for layer in own}
+        require(
+            self.attention != "triton" or (any(self._packings.values()) and not cache.keep_decoded),
+            "attention=triton would serve no layer. It reads M0 at 2, 4 or 8 bits, q4_0, q8_0 and FP8, and not under "
+            "keep_decoded, which runners use. Use attention=auto.",
+        )
+
+    def __call__(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        cache, layouts = self._cache, self._packings.get(layer.index)
+        steps = k.shape[2] == 1 and cache.step.before.any()
+        if not (layouts and steps and cache.can_append(layer.index, k) and takes("triton", self.attention, q, k, v)):
+            return super().__call__(layer, q, k, v, scoring)
+        check_packed(self.plan, layer, layouts, q, scoring)
+        return attend_packed(self.plan, cache.append(layer.index, k, v), layouts, cache.step, q, scoring)
 
     def take(self, layer: Layer, k: Tensor, v: Tensor) -> _Taken:
         before, decoded = self._cache.step.before, self._cache.feed(layer.index, k, v)

@@ -31,15 +31,24 @@ def exact_view(k: Tensor, v: Tensor, reach: Reach) -> View:
     return View(AgeRange(Schedule(), reach), TokenSpan(0, k), TokenSpan(0, v))
 
 
+def age_ranges(schedule: Schedule, groups: Sequence[HeadGroup]) -> list[AgeRange]:
+    """The sinks, and then from the oldest on each range of ages within which no group of a layer changes its codec."""
+    reach, recents = groups[0].layer.reach, sorted({stage.recent for group in groups for stage in group.stages})
+    ranges = [AgeRange(schedule, reach, recent, until) for recent, until in pairwise([None, *recents, None])]
+    if recents[:1] == [0] and schedule.unit == 1:
+        del ranges[0]  # even a query's own token is stored
+    return [AgeRange(schedule, reach, sinks=True), *reversed(ranges)]
+
+
+def stages_reached(group: HeadGroup, ages: AgeRange) -> int:
+    return sum(ages.recent is not None and stage.recent <= ages.recent for stage in group.stages)
+
+
 def assemble(schedule: Schedule, decoded: Sequence[DecodedGroup], first: int, last: int) -> list[View]:
     """The views that the queries of lengths `first .. last` read, each cut to the tokens that any of them needs."""
     reach, dtype = decoded[0].group.layer.reach, decoded[0].spans[0].values.dtype
     stages = [stage for item in decoded for stage in item.group.stages]
-    recents = sorted({stage.recent for stage in stages})
-    ranges = [AgeRange(schedule, reach, recent, until) for recent, until in pairwise([None, *recents, None])]
-    if recents[:1] == [0] and schedule.unit == 1:
-        del ranges[0]  # even a query's own token is stored
-    ranges = [AgeRange(schedule, reach, sinks=True), *reversed(ranges)]
+    ranges = age_ranges(schedule, [item.group for item in decoded])
     alike = stages and all(item.spans[-1] is item.spans[0] for item in decoded)
     if alike and not any(stage.codec.traits.transforms_query for stage in stages):
         ranges = [AgeRange(Schedule(), reach)]  # one span holds each token as every query reads it
@@ -48,9 +57,7 @@ def assemble(schedule: Schedule, decoded: Sequence[DecodedGroup], first: int, la
         start, stop = ages.span(first)[0], ages.span(last)[1]
         if start >= stop:
             continue
-        reached = [
-            (d, sum(ages.recent is not None and s.recent <= ages.recent for s in d.group.stages)) for d in decoded
-        ]
+        reached = [(item, stages_reached(item.group, ages)) for item in decoded]
         pieces = [(item.group, item.spans[count].between(start, stop)) for item, count in reached]
         keyed = [
             (item.group, item.group.stages[count - 1]) for item, count in reached if count and "K" in item.group.kind
@@ -63,7 +70,11 @@ def assemble(schedule: Schedule, decoded: Sequence[DecodedGroup], first: int, la
 
 def view_query(plan: Plan, view: View, q: Tensor, positions: Indices) -> Tensor:
     """`q`, `[batch, query_heads, queries, channels]` at `positions`, as it meets the keys of `view`."""
-    for group, stage in view.query_stages:
+    return staged_query(plan, view.query_stages, q, positions)
+
+
+def staged_query(plan: Plan, stages: Sequence[tuple[HeadGroup, Stage]], q: Tensor, positions: Indices) -> Tensor:
+    for group, stage in stages:
         site = plan.site(group, stage, on_device(positions, q.device).expand(len(q), -1), q.dtype)
         if len(group.heads) == group.layer.kv_heads:
             q = saturate(stage.codec.query(q.to(site.dtype), site), q.dtype)

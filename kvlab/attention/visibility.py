@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from kvlab.cache.store import Indices
 from kvlab.layout import Reach
 from kvlab.policies.schedule import Length, Schedule, at_least, at_most, window_start
 
@@ -33,6 +35,15 @@ class AgeRange:
         first, last = self.span(lengths[..., None])
         tokens = torch.arange(start, stop, device=lengths.device)
         return (tokens >= first) & (tokens < last)
+
+    def readers(self, position: int, count: int, start: int, stop: int) -> Indices:
+        """`mask` by token, `[2, stop - start]`: the first query that reads each, and one past the last.
+
+        The `count` queries from `position` on are numbered from 0. Neither end of a span ever falls, so those that read
+        a token are one run, and any further rule that makes a token go only lowers the run's end.
+        """
+        first, last = self.span(position + 1 + np.arange(count))
+        return np.stack([edge.searchsorted(np.arange(start, stop), "right") for edge in (last, first)])
 
     def partial_columns(self, shortest: int, longest: int) -> list[tuple[int, int]]:
         """The runs of tokens that the queries of these lengths do not all read in this range, though some may."""

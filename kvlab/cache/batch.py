@@ -1,6 +1,7 @@
 """What a batch of sequences holds in all its layers."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -26,6 +27,7 @@ class BatchCache:
         self.step = Step(self.lengths, self.lengths)
         self.fewest_slots = 0  # `crop` must leave so many, where the cache was made without its oldest tokens
         self.passes_to_record = 0.0
+        self._fed: dict[int, set[tuple[torch.dtype, torch.device]]] = defaultdict(set)
 
     @property
     def lengths(self) -> Indices:
@@ -49,8 +51,21 @@ class BatchCache:
 
     def feed(self, index: int, k: Tensor, v: Tensor) -> list[DecodedGroup]:
         """Take a layer's new tokens, `[batch, heads, tokens, channels]`, with each sequence's padding last."""
+        self._fed[index].add((k.dtype, k.device))
         with torch.inference_mode():  # which also makes each of a step's many small operations cheaper
             return [own.feed(own.group.gather(k, v), self.step) for own in self.layers[index]]
+
+    def can_append(self, index: int, k: Tensor) -> bool:
+        """Whether a layer keeps nothing decoded, and holds only tokens of the dtype and on the device of `k`."""
+        return not self.keep_decoded and self._fed[index] <= {(k.dtype, k.device)}
+
+    def append(self, index: int, k: Tensor, v: Tensor) -> list[GroupCache]:
+        """As `feed`, for one token of each sequence, and without decoding. Gives the layer's groups."""
+        self._fed[index].add((k.dtype, k.device))
+        with torch.inference_mode():
+            for own in self.layers[index]:
+                own.append(own.group.gather(k, v), self.step)
+        return self.layers[index]
 
     def record(self) -> None:
         """Free nothing until the next `crop`, so that it can take back any token from now on."""
@@ -63,6 +78,7 @@ class BatchCache:
 
     def end(self) -> None:
         self.step.changes.clear()
+        self.step.readings.clear()
 
     def check_crop(self, slots: int) -> None:
         require(

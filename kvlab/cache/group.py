@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +12,8 @@ from torch import Tensor
 
 from kvlab.cache.accounting import held_ranges
 from kvlab.cache.store import Indices, Pages, PageStore, on_device, spread
-from kvlab.cache.storing import DecodedGroup, TokenSpan
-from kvlab.codecs.base import Site
+from kvlab.cache.storing import DecodedGroup, TokenSpan, from_pages
+from kvlab.codecs.base import Parts, Site
 from kvlab.numerics.casts import saturate
 from kvlab.policies.plan import HeadGroup, Plan
 from kvlab.policies.schedule import window_start
@@ -49,6 +50,10 @@ class _Units:
             .view(len(self.units), heads, -1, channels)
         )
 
+    def own(self, x: Tensor) -> Tensor:
+        """For units of different sequences, the rows of those sequences in `x`."""
+        return x if len(self.sequences) == len(x) else x.index_select(0, on_device(self.sequences, x.device))
+
     def write(self, decoded: TokenSpan, pages: Tensor) -> None:
         values, channels = decoded.values, pages.shape[-1]
         values.view(-1, channels).index_copy_(
@@ -76,6 +81,11 @@ class Step:
     recorded: bool = False  # nothing is freed, so that `crop` can take the pass back
     follows_recorded: bool = False
     changes: dict[object, _Change] = field(default_factory=dict)  # worked out once for the layers that are alike
+    readings: dict[object, Any] = field(default_factory=dict)  # and so is what a kernel needs to find their pages
+
+
+def chunk_pages(unit: int) -> int:
+    return max(_CHUNK_TOKENS // unit, 1)
 
 
 class GroupCache:
@@ -84,7 +94,7 @@ class GroupCache:
     def __init__(self, plan: Plan, group: HeadGroup, batch: int, keep_decoded: bool) -> None:
         self._plan, self.group, self._keep_decoded = plan, group, keep_decoded
         units = [1] * EXACT_STORES + [plan.schedule.unit] * len(group.stages)
-        self.stores = [PageStore(batch, max(_CHUNK_TOKENS // unit, 1)) for unit in units]
+        self.stores = [PageStore(batch, chunk_pages(unit)) for unit in units]
         self._decoded: TokenSpan | None = None  # each token as the newest query reads it, and room for more
 
     def feed(self, x: Tensor, step: Step) -> DecodedGroup:
@@ -99,17 +109,29 @@ class GroupCache:
                     units.sequences, units.units, Pages({"payload": units.read(decoded)}, len(units.units))
                 )
             elif len(units.units):
-                pages = self._seal(number, units, decoded)
+                # A later stage starts from a decoding in the codec's dtype, which may be wider than the model's.
+                source = units.read(decoded) if number == EXACT_STORES else self._decode(number - 1, units, x)
+                pages = self.group.stages[number - EXACT_STORES].codec.decode(*self._seal(number, units, source))
                 # The earlier queries of this pass read these tokens as they were.
                 decoded = decoded if x.shape[2] == 1 else _copy(decoded, decoded.start, decoded.stop)
                 units.write(decoded, pages)
             if number >= EXACT_STORES:
                 spans.append(decoded)
-        for store, kept in zip(self.stores, change.kept, strict=True):
-            if kept is not None:
-                store.keep(*kept)
+        self._free(change)
         self._decoded = decoded if self._keep_decoded else None
         return DecodedGroup(self.group, spans)
+
+    def append(self, x: Tensor, step: Step) -> None:
+        """Take one token of each sequence, and leave the stores as `feed` would."""
+        change = self._change(step, 1)
+        for number, units in enumerate(change.arriving):
+            if len(units.units) and number < EXACT_STORES:
+                pages = Pages({"payload": units.own(x)}, len(units.units))
+                self.stores[number].write(units.sequences, units.units, pages)
+            elif len(units.units):
+                source = self._exact(units, x) if number == EXACT_STORES else self._decode(number - 1, units, x)
+                self._seal(number, units, source)
+        self._free(change)
 
     def select(self, sequences: Indices) -> None:
         for store in self.stores:
@@ -165,15 +187,27 @@ class GroupCache:
             if len(units.units):
                 units.write(decoded, self._decode(number, units, decoded.values))
 
-    def _seal(self, number: int, units: _Units, decoded: TokenSpan) -> Tensor:
-        """Encode pages for a stage's store, and give their decoding."""
-        # A later stage starts from a decoding in the codec's dtype, which may be wider than the model's.
-        source = units.read(decoded) if number == EXACT_STORES else self._decode(number - 1, units, decoded.values)
-        codec, site = self.group.stages[number - EXACT_STORES].codec, self._site(number, units, decoded.values)
+    def _free(self, change: _Change) -> None:
+        for store, kept in zip(self.stores, change.kept, strict=True):
+            if kept is not None:
+                store.keep(*kept)
+
+    def _exact(self, units: _Units, x: Tensor) -> Tensor:
+        """The pages that a step seals. Where no token stays exact, each ends with the step's own token, from `x`."""
+        newest = [] if self.group.stages[0].recent else [units.own(x)]
+        positions = units.positions[:, :-1] if newest else units.positions
+        if not positions.size:
+            return newest[0]
+        tokens = self.stores[EXACT_STORES - 1].read(units.sequences.repeat(positions.shape[1]), positions.ravel())
+        return torch.cat([from_pages(tokens["payload"], len(positions)), *newest], 2)
+
+    def _seal(self, number: int, units: _Units, source: Tensor) -> tuple[Parts, Site]:
+        """Encode pages for a stage's store."""
+        codec, site = self.group.stages[number - EXACT_STORES].codec, self._site(number, units, source)
         parts = codec.encode(source.to(site.dtype), site)
         rows = {name: own.sum(1).cpu().numpy() for name, own in codec.ragged_rows(parts, site).items()}
         self.stores[number].write(units.sequences, units.units, Pages(parts, len(units.units), rows))
-        return codec.decode(parts, site)
+        return parts, site
 
     def _decode(self, number: int, units: _Units, like: Tensor) -> Tensor:
         parts = self.stores[number].read(units.sequences, units.units)

@@ -72,9 +72,7 @@ class SavedCache:
                 home = f"pages/{place}.{number}/"
                 parts = {name: x.to(devices[own.group.layer.index]) for name, x in self.under(f"{home}parts/").items()}
                 rows = {name: x.numpy() for name, x in self.under(f"{home}rows/").items()}
-                store.table = self.tensors[f"{home}table"].numpy().copy()
-                if parts:
-                    store.add(Pages(parts, int(store.table.max()) + 1, rows))
+                store.restore(self.tensors[f"{home}table"].numpy().copy(), parts, rows)
             if not own.holds(batch.lengths):
                 raise InputError(f"{self.path} lacks pages of layer {own.group.layer.index}. Save it again.")
 

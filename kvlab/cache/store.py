@@ -54,63 +54,97 @@ class PageStore:
     def __init__(self, batch: int, chunk_pages: int) -> None:
         self.table: Indices = np.full((batch, 0), _ABSENT, np.int32)
         self.chunks: list[Pages] = []
-        self._chunk_pages, self._count = chunk_pages, 0
+        self.counts: Indices = np.zeros(0, np.int64)  # the pages of each chunk
+        self.chunk_pages, self._count = chunk_pages, 0
+        self._held = slice(0, 0)  # the table has no page outside these units
+        self._addresses: Indices | None = None  # [chunks, parts], where 0 is one that is not known yet
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_addresses": None}  # a copy's tensors lie elsewhere
 
     def tensors(self) -> list[Tensor]:
         return [part for chunk in self.chunks for part in chunk.parts.values()]
 
+    def addresses(self, names: Sequence[str]) -> Indices:
+        """`[chunks, names]`: where these parts lie in memory, for a kernel. Only new chunks are looked at."""
+        if self._addresses is None:
+            self._addresses = np.zeros((0, len(names)), np.int64)
+        if missing := len(self.chunks) - len(self._addresses):
+            self._addresses = np.vstack([self._addresses, np.zeros((missing, len(names)), np.int64)])
+        for number in (self._addresses[:, 0] == 0).nonzero()[0]:
+            parts = [self.chunks[number].parts[name] for name in names]
+            assert all(part.is_contiguous() for part in parts), "a kernel reads parts as contiguous"
+            self._addresses[number] = [-1 if part.is_meta else part.data_ptr() for part in parts]
+        return self._addresses
+
     def add(self, pages: Pages) -> Indices:
         """Hold `pages`, and give their numbers."""
-        if self.chunks and self.chunks[-1].count + pages.count <= self._chunk_pages:
+        if self.chunks and self.chunks[-1].count + pages.count <= self.chunk_pages:
             self.chunks[-1] = Pages.join([self.chunks[-1], pages])
+            self.counts[-1] += pages.count
+            if self._addresses is not None:
+                self._addresses[len(self.chunks) - 1 :] = 0
         else:
-            firsts = range(0, pages.count, self._chunk_pages)
-            self.chunks += [
-                pages.take(np.arange(first, min(first + self._chunk_pages, pages.count))) for first in firsts
-            ]
+            numbers = np.split(np.arange(pages.count), range(self.chunk_pages, pages.count, self.chunk_pages))
+            self.chunks += map(pages.take, numbers)
+            self.counts = np.append(self.counts, [len(own) for own in numbers])
         self._count += pages.count
         return np.arange(self._count - pages.count, self._count)
 
+    def restore(self, table: Indices, parts: Parts, rows: dict[str, Indices]) -> None:
+        """Fill an empty store with a saved table and the pages that it names."""
+        self.table, self._held = table, slice(0, table.shape[1])
+        if parts:
+            self.add(Pages(parts, int(table.max()) + 1, rows))
+
     def write(self, sequences: Indices, units: Indices, pages: Pages) -> None:
-        batch, width = self.table.shape
-        if units.max() >= width:
-            self.table = np.hstack(
-                [self.table, np.full((batch, units.max() + 1 - width + width // 4), _ABSENT, np.int32)]
-            )
+        (batch, width), stop = self.table.shape, int(units.max()) + 1
+        if stop > width:
+            self.table = np.hstack([self.table, np.full((batch, stop - width + width // 4), _ABSENT, np.int32)])
         self.table[sequences, units] = self.add(pages)
+        self._held = slice(min(self._held.start, int(units.min())), max(self._held.stop, stop))
 
     def read(self, sequences: Indices, units: Indices) -> Parts:
-        numbers, ends = self.table[sequences, units], np.cumsum([chunk.count for chunk in self.chunks])
+        numbers, ends = self.table[sequences, units], self.counts.cumsum()
         assert numbers.min() != _ABSENT, "the store does not hold these pages"
         first, last = ends.searchsorted([numbers.min(), numbers.max()], "right")
         return Pages.join(self.chunks[first : last + 1]).take(numbers - ends[first] + self.chunks[first].count).parts
 
     def holds(self, first: Indices, stop: Indices) -> bool:
         """Whether each sequence has its units `first .. stop - 1`."""
-        return bool((((self.table != _ABSENT) & self._within(first, stop)).sum(1) == stop - first).all())
+        return bool((((self.table[:, self._held] != _ABSENT) & self._within(first, stop)).sum(1) == stop - first).all())
 
     def keep(self, first: Indices, stop: Indices) -> None:
         """Let each sequence keep only those units."""
-        self._set_table(np.where(self._within(first, stop), self.table, _ABSENT))
+        self.table[:, self._held][~self._within(first, stop)] = _ABSENT
+        self._held = slice(min(max(self._held.start, int(first.min())), self._held.stop), self._held.stop)
+        self._free()
 
     def select(self, sequences: Indices) -> None:
         """Make these the batch. One that is named twice shares its pages."""
-        self._set_table(self.table[sequences])
+        self.table = self.table[sequences]
+        self._free()
 
     def _within(self, first: Indices, stop: Indices) -> NDArray[np.bool_]:
-        units = np.arange(self.table.shape[1])
+        units = np.arange(self._held.start, self._held.stop)
         return (units >= first[:, None]) & (units < stop[:, None])
 
-    def _set_table(self, table: Indices) -> None:
-        """Free the pages that `table` does not name."""
-        used = np.zeros(self._count + 1, bool)
-        used[table] = True  # what is absent lands in the extra last place
-        numbers, chunks, start = np.append(used[:-1].cumsum(dtype=np.int32) - 1, np.int32(_ABSENT)), [], 0
-        for chunk in self.chunks:
-            own, start = used[start : start + chunk.count].nonzero()[0], start + chunk.count
-            if len(own):
-                chunks.append(chunk if len(own) == chunk.count else chunk.take(own))
-        self.table, self.chunks, self._count = numbers[table], chunks, sum(chunk.count for chunk in chunks)
+    def _free(self) -> None:
+        """Free the pages that the table does not name."""
+        held, used = self.table[:, self._held], np.zeros(self._count + 1, bool)
+        used[held] = True  # what is absent lands in the extra last place
+        before, ends = np.append(0, used[:-1].cumsum()), self.counts.cumsum()
+        counts = before[ends] - before[ends - self.counts]
+        changed = (counts < self.counts).nonzero()[0]
+        for number in changed[::-1]:
+            own = used[ends[number] - self.counts[number] : ends[number]].nonzero()[0]
+            self.chunks[number : number + 1] = [self.chunks[number].take(own)] if len(own) else []
+        if self._addresses is not None:
+            known = len(self._addresses)
+            self._addresses[changed[changed < known]] = 0
+            self._addresses = self._addresses[counts[:known] > 0]
+        held[:] = np.append(before[:-1], _ABSENT)[held]
+        self.counts, self._count = counts[counts > 0], int(before[-1])
 
 
 def spread(first: Indices, stop: Indices) -> tuple[Indices, Indices]:

@@ -58,7 +58,8 @@ def store(plan: Plan, group: HeadGroup, x: Tensor) -> list[Coded]:
     positions = plan.unit_positions(0, count, x.device, batch)
 
     def by_unit(figure: Tensor) -> Tensor:
-        return figure.expand(-1, len(group.heads)).unflatten(0, (batch, count)).transpose(1, 2)
+        figure = figure if figure.shape[1] == len(group.heads) else figure.expand(-1, len(group.heads))
+        return figure.unflatten(0, (batch, count)).transpose(1, 2)
 
     stored = []
     for stage in group.stages:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from kvlab.attention.choice import Attention, resolved
 from kvlab.attention.readers import LiveReader, padding_last
 from kvlab.cache.accounting import EXACT_BYTES
 from kvlab.cache.batch import BatchCache
@@ -39,12 +40,19 @@ def check_holds_bytes(plan: Plan) -> None:
 class LiveCache(ReaderCache):
     """Holds packed pages, and only the exact tokens that the plan's schedule keeps. The model must be `route`d."""
 
-    def __init__(self, model: Any, plan: Plan, prefill: Prefill = "stored", keep_decoded: bool = False) -> None:
+    def __init__(
+        self,
+        model: Any,
+        plan: Plan,
+        prefill: Prefill = "stored",
+        keep_decoded: bool = False,
+        attention: Attention | None = None,
+    ) -> None:
         check_prefill(prefill)
         check_holds_bytes(plan)
         self.plan, self.prefill, self.model, self.broken = plan, prefill, ref(model), False
-        self.batch = BatchCache(plan, keep_decoded)
-        self.ids: Indices | None = None  # [batch, tokens]: the latest tokens held, as far back as their ids are known
+        self.batch, self.attention = BatchCache(plan, keep_decoded), resolved(attention)
+        self._ids: list[Any] = []  # each pass's. A GPU's stay there until they are asked for, so that no step waits
         super().__init__(model.config, plan.layout, self._new_reader())
 
     def __copy__(self) -> Self:
@@ -54,6 +62,17 @@ class LiveCache(ReaderCache):
     def owner(self) -> Any:
         require(self.model() is not None, "The model that this cache was made for no longer exists.")
         return self.model()
+
+    @property
+    def ids(self) -> Indices | None:
+        """`[batch, tokens]`: the latest tokens held, as far back as their ids are known."""
+        arrays = [each.cpu().numpy() if isinstance(each, Tensor) else each for each in self._ids]
+        self._ids = [np.concatenate(arrays, 1)] if arrays[1:] else arrays
+        return self._ids[0] if arrays else None
+
+    @ids.setter
+    def ids(self, ids: Indices | None) -> None:
+        self._ids = [] if ids is None else [ids]
 
     @property
     def nbytes(self) -> int:
@@ -101,15 +120,14 @@ class LiveCache(ReaderCache):
     def check_history(self, text: Tensor, count: int) -> None:
         """Refuse a `text`, `[batch, tokens]`, unless what comes before its last `count` tokens is what is held."""
         before, agrees = text[:, : text.shape[1] - count], count > 0
-        if self.ids is not None and len(self.ids) == len(text) and (known := min(self.ids.shape[1], before.shape[1])):
-            agrees = agrees and np.array_equal(self.ids[:, -known:], before[:, -known:].cpu())
+        if (ids := self.ids) is not None and len(ids) == len(text) and (known := min(ids.shape[1], before.shape[1])):
+            agrees = agrees and np.array_equal(ids[:, -known:], before[:, -known:].cpu())
         require(agrees, "This prompt does not go on from the tokens in the cache. Use a new cache for a new prompt.")
 
     def begin(self, batch: int, count: int, ids: Tensor | None = None) -> None:
         self.broken = True
         self.batch.begin(np.ones((batch, count), bool) if self.real is None else self.real.cpu().numpy())
-        known = [] if self.ids is None else [self.ids]
-        self.ids = None if ids is None else np.concatenate([*known, ids.cpu().numpy()], 1)
+        self._ids = [] if ids is None else [*self._ids, ids.numpy().copy() if ids.is_cpu else ids.clone()]
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """Make these sequences the batch. Only the block tables change, so repeats of a sequence share its pages."""
@@ -201,4 +219,4 @@ class LiveCache(ReaderCache):
         return [padding_last(torch.nn.functional.pad(x, (0, 0, gone, 0)), real) for x in (own.keys, own.values)]
 
     def _new_reader(self) -> LiveReader:
-        return LiveReader(self.batch, sys.maxsize if self.prefill == "exact" else 0)
+        return LiveReader(self.batch, sys.maxsize if self.prefill == "exact" else 0, self.attention)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from kvlab.attention.choice import Attention, resolved
 from kvlab.attention.readers import OnePassReader, PlanReader
 from kvlab.errors import require
 from kvlab.models.configs import CACHE_ARGUMENT
@@ -26,7 +27,7 @@ _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 class _Router:
     def __init__(self, model: Any) -> None:
-        self.applied: tuple[Plan, Prefill, bool] | None = None
+        self.applied: tuple[Plan, Prefill, bool, Attention] | None = None
         self.longest = 0  # the longest sequence so far under `applied`
         self._names = list(inspect.signature(model.forward).parameters)
         self._configs = text_configs(model)
@@ -117,7 +118,7 @@ class _Router:
 
     def _new_cache(self, model: Any, foreign: Any, inputs: dict[str, Any]) -> ReaderCache:
         assert self.applied is not None
-        plan, prefill, keep_decoded = self.applied
+        plan, prefill, keep_decoded, attention = self.applied
         if foreign is not None:
             require(
                 type(foreign).__name__ == "DynamicCache" and foreign.get_seq_length() == 0 and foreign not in _replaced,
@@ -125,7 +126,7 @@ class _Router:
             )
             _replaced[foreign] = None
         if inputs.get("use_cache") or foreign is not None:
-            cache = LiveCache(model, plan, prefill, keep_decoded)
+            cache = LiveCache(model, plan, prefill, keep_decoded, attention)
             # Assisted decoding has prepared the cache that this one replaces, and asks for the logits of its drafts.
             for index, layer in enumerate(foreign.layers[: len(cache.layers)] if foreign is not None else ()):
                 if not isinstance(own := cache.layers[index], Counter):
@@ -138,7 +139,7 @@ class _Router:
         require(
             prefill == "stored", "With prefill='exact' a single pass never reads the cache, so it would show no drift."
         )
-        return ReaderCache(model.config, plan.layout, OnePassReader(plan))
+        return ReaderCache(model.config, plan.layout, OnePassReader(plan, attention=attention))
 
 
 _routers: WeakKeyDictionary[Any, _Router] = WeakKeyDictionary()
@@ -166,12 +167,14 @@ def _after(model: Any, args: tuple[Any, ...], output: Any) -> None:
 
 
 @contextmanager
-def applied(model: Any, plan: Plan, prefill: Prefill = "stored", keep_decoded: bool = False) -> Iterator[None]:
+def applied(
+    model: Any, plan: Plan, prefill: Prefill = "stored", keep_decoded: bool = False, attention: Attention | None = None
+) -> Iterator[None]:
     """Within the block, every call of `model` runs under `plan`."""
     router = route(model)
     require(router.applied is None, "A policy is already applied to this model. Leave that block first.")
     check_prefill(prefill)
-    router.applied, router.longest = (plan, prefill, keep_decoded), 0
+    router.applied, router.longest = (plan, prefill, keep_decoded, resolved(attention)), 0
     guard = model.base_model.register_forward_pre_hook(router.refuse_bypass)
     try:
         yield

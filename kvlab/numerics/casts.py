@@ -14,7 +14,7 @@ def saturate(x: Tensor, dtype: torch.dtype = torch.float16) -> Tensor:
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which codecs and metrics compute on values of `dtype`: float32, or float64 for float64."""
-    return torch.promote_types(dtype, torch.float32)
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def has_float64(device: torch.device) -> bool:

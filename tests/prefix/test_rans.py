@@ -8,6 +8,7 @@ import torch
 import kvlab
 from kvlab.prefix import rans
 from kvlab.prefix.fit import _prior
+from tests.devices import KERNEL_DEVICE
 
 TOKENS = 300
 
@@ -65,12 +66,10 @@ def test_a_changed_word_is_found_out():
         coder.decode(streams, [len(block.levels) for block in blocks])
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_triton_decoder_gives_the_same_symbols(device, monkeypatch):
-    """On a CPU it runs in Triton's interpreter."""
-    monkeypatch.setenv("TRITON_INTERPRET", str(int(device == "cpu")))
-    pytest.importorskip("triton")
-    decode, held = importlib.reload(importlib.import_module("kvlab.prefix.rans_triton")).decode, [40, 7, 0, 40]
+@pytest.mark.triton
+@pytest.mark.parametrize("device", [KERNEL_DEVICE])
+def test_the_triton_decoder_gives_the_same_symbols(device):
+    decode, held = importlib.import_module("kvlab.prefix.rans_triton").decode, [40, 7, 0, 40]
     coder, blocks = example(3, held)
     streams = coder.encode(blocks, 40)
     assert_same(decode(coder, streams, held, torch.device(device)), blocks)

@@ -1,0 +1,155 @@
+"""The kernel of `packed.py`: one query of each sequence attends to one view, read straight from its pages.
+
+A token's channels are held as two halves, since a byte unpacks fastest into two tensors. `Packing.run` says which
+channels go to which half. Triton comes with torch's CUDA builds.
+"""
+
+# mypy: disable-error-code="no-untyped-def"
+import triton
+import triton.language as tl
+
+INTERPRETED = triton.knobs.runtime.interpret
+
+
+@triton.jit
+def _channels(F: tl.constexpr):
+    """`[1, width / 2]`: the channels of the first half. Those of the second lie `F.run` further on."""
+    place = tl.arange(0, F.width // 2)[None, :]
+    return place // F.run * (2 * F.run) + place % F.run
+
+
+@triton.jit
+def _levels(code, F: tl.constexpr):
+    """What bytes stand for before scaling. sm_80 has no e4m3, so its bits are moved to their places in a float16."""
+    if F.code == "e4m3":
+        bits = code.to(tl.uint16)
+        level = ((bits & 127) << 7 | (bits & 128) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+        level = tl.where((bits & 127) == 127, float("nan"), level)
+    elif F.code == "e5m2":
+        level = (code.to(tl.uint16) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    elif F.code == "signed":
+        level = code.to(tl.int8, bitcast=True).to(tl.float32)
+    else:
+        level = code.to(tl.float32) - F.zero
+    return level
+
+
+@triton.jit
+def _part(chunk, present, NUMBER: tl.constexpr, DTYPE: tl.constexpr):
+    return tl.multiple_of(tl.load(chunk + NUMBER, present, 0).to(tl.pointer_type(DTYPE)), 16)
+
+
+@triton.jit
+def _by_channel(part, row, seen, F: tl.constexpr, TILE: tl.constexpr):
+    """A figure for each token and group, as `[TILE, width / 2]`."""
+    GROUPS: tl.constexpr = F.width // F.group
+    group = tl.arange(0, GROUPS)[None, :]
+    each = tl.load((part + row * F.groups)[:, None] + group, seen[:, None] & (group < F.groups), 0.0).to(tl.float32)
+    return tl.reshape(tl.broadcast_to(each[:, :, None], (TILE, GROUPS, F.group // 2)), (TILE, F.width // 2))
+
+
+@triton.jit
+def _tile(
+    table, chunks, origin, head_scales, head, start, seen, stop,
+    F: tl.constexpr, G: tl.constexpr, TILE: tl.constexpr, DTYPE: tl.constexpr,
+):  # fmt: skip
+    """One head's tokens from `start` on, as two halves, each `[TILE, width / 2]`. What is not `seen` is zero."""
+    token = start - origin + tl.arange(0, TILE)
+    if F.unit % TILE == 0:  # one page holds them all
+        unit, present = (start - origin) // F.unit, start < stop
+        token = (start - origin) % F.unit + tl.arange(0, TILE)
+    else:
+        unit, present = token // F.unit, seen
+        token = token % F.unit
+    place = tl.load(table + unit, present, 0)
+    chunk, page = chunks + place // F.chunk_pages * F.parts, place % F.chunk_pages * G + head
+    row, channel = page * F.unit + token, _channels(F)
+    if F.code == "exact":
+        at = (_part(chunk, present, 0, DTYPE) + row * F.channels)[:, None] + channel
+        low = tl.load(at, seen[:, None] & (channel < F.channels), 0.0)
+        high = tl.load(at + F.run, seen[:, None] & (channel + F.run < F.channels), 0.0)
+    else:
+        # The bytes of a group, how many of them the first half reads, and the group of each such byte.
+        SIZE: tl.constexpr = F.group * F.bits // 8
+        READ: tl.constexpr = F.group // 2 if F.bits == 8 else SIZE
+        byte = tl.arange(0, F.width // F.group * READ)[None, :]
+        group, payload = byte // READ, _part(chunk, present, 0, tl.uint8)
+        if F.group_major:
+            at = (payload + (page * F.groups * F.unit + token) * SIZE)[:, None] + (
+                group * (F.unit * SIZE) + byte % READ
+            )
+        else:
+            at = (payload + row * F.token_bytes)[:, None] + (group * SIZE + byte % READ)
+        code = tl.load(at, seen[:, None] & (group * SIZE + byte % READ < F.token_bytes), 0)
+        if F.bits == 8:
+            low, high = code, tl.load(at + READ, seen[:, None] & (group * SIZE + byte % READ + READ < F.token_bytes), 0)
+        elif F.bits == 4:
+            low, high = code & 15, code >> 4
+        else:
+            low, high = tl.interleave(code & 3, code >> 2 & 3), tl.interleave(code >> 4 & 3, code >> 6)
+        if F.scales == "head":
+            scale = tl.load(head_scales + head)
+        else:
+            scales = _part(chunk, present, 1, tl.float32 if F.scales == "float32" else tl.float16)
+            scale = _by_channel(scales, row, seen, F, TILE)
+        low, high = _levels(low, F) * scale, _levels(high, F) * scale
+        if F.parts == 3:
+            bias = _by_channel(_part(chunk, present, 2, tl.float16), row, seen, F, TILE)
+            low, high = low + bias, high + bias
+        if tl.float16 == DTYPE:
+            low = tl.clamp(low, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
+            high = tl.clamp(high, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
+    return low.to(DTYPE), high.to(DTYPE)
+
+
+@triton.jit(do_not_specialize=["k_units", "k_origin", "k_first", "v_units", "v_origin", "v_first", "slot", "slots"])
+def attend_view(
+    queries, bounds, addresses, outputs, totals,
+    k_table, k_scales, k_units, k_origin, k_first,
+    v_table, v_scales, v_units, v_origin, v_first,
+    slot, slots, scale,
+    K: tl.constexpr, V: tl.constexpr, CAP: tl.constexpr, G: tl.constexpr, R: tl.constexpr, ROWS: tl.constexpr,
+    TILE: tl.constexpr, SPAN: tl.constexpr,
+):  # fmt: skip
+    """A program takes one sequence's KV head, its R query heads and SPAN tiles. The caller merges the spans.
+
+    `bounds` has each sequence's first tile, first token and one past its last. A table, `[batch, units]`, starts at the
+    token `origin`, and gives each page's chunk and place in it. The chunks' addresses start at `addresses[first]`.
+    """
+    DTYPE: tl.constexpr = queries.dtype.element_ty
+    sequence, head, span = tl.program_id(0) // G, tl.program_id(0) % G, tl.program_id(1)
+    base, first, stop = (
+        tl.load(bounds + 3 * sequence),
+        tl.load(bounds + 3 * sequence + 1),
+        tl.load(bounds + 3 * sequence + 2),
+    )
+    row, real, channel = tl.program_id(0) * R + tl.arange(0, ROWS), tl.arange(0, ROWS) < R, _channels(K)
+    at = queries + row[:, None] * K.channels + channel
+    q0 = tl.load(at, real[:, None] & (channel < K.channels), 0.0)
+    q1 = tl.load(at + K.run, real[:, None] & (channel + K.run < K.channels), 0.0)
+    top, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    o0, o1 = tl.zeros([ROWS, V.width // 2], tl.float32), tl.zeros([ROWS, V.width // 2], tl.float32)
+    k_table, v_table = k_table + sequence * k_units, v_table + sequence * v_units
+    for n in range(SPAN):
+        start = base + (span * SPAN + n) * TILE
+        token = start + tl.arange(0, TILE)
+        seen = (token >= first) & (token < stop)
+        k0, k1 = _tile(k_table, addresses + k_first, k_origin, k_scales, head, start, seen, stop, K, G, TILE, DTYPE)
+        score = tl.dot(q0, tl.trans(k0), input_precision="ieee")
+        score = tl.dot(q1, tl.trans(k1), score, input_precision="ieee") * scale
+        if CAP is not None:
+            decay = tl.exp(tl.abs(score) * (-2 / CAP))
+            score = tl.where(score < 0, -CAP, CAP) * (1 - decay) / (1 + decay)
+        score = tl.where(seen[None, :], score, -float("inf"))
+        new = tl.maximum(top, tl.max(score, 1))
+        p, fade = tl.exp(score - new[:, None]), tl.exp(top - new)
+        v0, v1 = _tile(v_table, addresses + v_first, v_origin, v_scales, head, start, seen, stop, V, G, TILE, DTYPE)
+        o0 = tl.dot(p.to(DTYPE), v0, o0 * fade[:, None], input_precision="ieee")
+        o1 = tl.dot(p.to(DTYPE), v1, o1 * fade[:, None], input_precision="ieee")
+        top, total = new, total * fade + tl.sum(p, 1)
+    total = tl.where(total == 0, 1.0, total)  # a span without tokens gives zeros, and takes no weight
+    row, column = row * slots + slot + span, _channels(V)
+    out = outputs + row[:, None] * V.channels + column
+    tl.store(out, o0 / total[:, None], real[:, None] & (column < V.channels))
+    tl.store(out + V.run, o1 / total[:, None], real[:, None] & (column + V.run < V.channels))
+    tl.store(totals + row, top + tl.log(total), real)

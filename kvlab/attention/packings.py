@@ -1,0 +1,93 @@
+"""The codecs whose pages the Triton kernel reads, and how their bytes lie."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+from kvlab.cache.group import chunk_pages
+from kvlab.codecs.base import Codec
+from kvlab.codecs.formats.fp8 import Fp8, Fp8PerToken
+from kvlab.codecs.formats.ggml import Q4_0, Q8_0
+from kvlab.codecs.formats.uniform import Uniform
+from kvlab.codecs.wrappers.engines import QuantizedQuery
+
+PARTS = ("payload", "scales", "bias")
+_FEWEST_CHANNELS, _MOST_CHANNELS = 32, 256  # a product in Triton takes 16 channels, and a token has two halves
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A store's layout. It is a constant of the kernel, so each distinct one compiles."""
+
+    code: Literal["exact", "unsigned", "signed", "e4m3", "e5m2"]
+    channels: int
+    width: int  # the channels padded to a power of two
+    unit: int
+    chunk_pages: int
+    group: int  # the channels that share a scale
+    groups: int
+    run: int  # so many channels in a row go to the first half, and as many to the second
+    bits: int = 8
+    token_bytes: int = 0
+    parts: int = 1  # the first so many of `PARTS`
+    scales: Literal["float16", "float32", "head"] = "float16"
+    zero: int = 0  # the code that stands for 0
+    group_major: bool = False
+
+
+def stored_by(codec: Codec) -> Codec:
+    """The codec without any wrapper that only rounds the query."""
+    return stored_by(codec.inner) if type(codec) is QuantizedQuery else codec
+
+
+def exact_packing(channels: int) -> Packing:
+    width = _width(channels)
+    return Packing("exact", channels, width, 1, chunk_pages(1), width, 1, width // 2)
+
+
+@lru_cache(maxsize=256)
+def packings(codecs: tuple[Codec, ...], channels: int, unit: int) -> tuple[Packing, ...] | None:
+    """Of a group's stores, the sinks' and recent tokens' first, or None if the kernel cannot read them all."""
+    staged = [own for codec in codecs if (own := _packing(stored_by(codec), channels, unit))]
+    every = (exact_packing(channels), exact_packing(channels), *staged)
+    return every if len(staged) == len(codecs) and all(own.width <= _MOST_CHANNELS for own in every) else None
+
+
+def is_known(codec: Codec) -> bool:
+    """A subclass may write other bytes, and a user's codec need not be hashable."""
+    return type(stored_by(codec)) in (Uniform, Q4_0, Q8_0, Fp8, Fp8PerToken)
+
+
+def _packing(codec: Codec, channels: int, unit: int) -> Packing | None:
+    width, pages = _width(channels), (unit, chunk_pages(unit))
+    if isinstance(codec, Fp8 | Fp8PerToken):
+        own = isinstance(codec, Fp8PerToken)
+        shape = channels, width, *pages, width, 1, width // 2
+        return Packing(codec.format, *shape, 8, channels, 1 + own, "float32" if own else "head")
+    if isinstance(codec, Q4_0):
+        return Packing("unsigned", channels, width, *pages, 32, channels // 32, 16, 4, channels // 2, 2, zero=8)
+    if isinstance(codec, Q8_0):
+        return Packing("signed", channels, width, *pages, 32, channels // 32, 16, 8, channels, 2)
+    assert isinstance(codec, Uniform)
+    bits, size, groups = codec.bits, codec.group_size, -(-channels // codec.group_size)
+    if bits not in (2, 4, 8) or size < 16 or size & (size - 1):
+        return None
+    affine, run = codec.scheme == "affine", {2: 2, 4: 1, 8: size // 2}[bits]
+    return Packing(
+        "unsigned",
+        channels,
+        max(width, size),
+        *pages,
+        size,
+        groups,
+        run,
+        bits,
+        token_bytes=groups * size * bits // 8,
+        parts=2 + affine,
+        zero=0 if affine else 2 ** (bits - 1) - 1,
+        group_major=codec.layout == "group_major",
+    )
+
+
+def _width(channels: int) -> int:
+    return max(1 << (channels - 1).bit_length(), _FEWEST_CHANNELS)
