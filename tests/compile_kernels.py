@@ -6,19 +6,25 @@ It is a program of its own, since a process that has Triton's interpreter on can
 import pickle
 import sys
 from importlib import import_module
+from types import SimpleNamespace
 
-import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.runtime import driver
+
+
+def pretend_card(capability):
+    """All that Triton asks of a driver before it loads a kernel."""
+    return SimpleNamespace(
+        get_current_device=lambda: capability,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+
 
 if __name__ == "__main__":
-    for module, name, types, constants, options in pickle.load(sys.stdin.buffer):
-        kernel = getattr(import_module(module), name)
-        signature = dict.fromkeys(kernel.arg_names, "constexpr") | dict(zip(kernel.arg_names, types, strict=False))
-        constants = {name: constants.get(name) for name, kind in signature.items() if kind == "constexpr"}
-        aligned = {(place,): [["tt.divisibility", 16]] for place, kind in enumerate(types) if kind.startswith("*")}
+    for module, name, arguments, options in pickle.load(sys.stdin.buffer):
         for capability in (80, 90):
-            source = ASTSource(kernel, signature, constants, aligned)
-            compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+            driver.set_active(pretend_card(capability))
+            compiled = getattr(import_module(module), name).warmup(*arguments, grid=(1,), **options)
             assert compiled.asm["cubin"] and f"sm_{capability}" in compiled.asm["ptx"]
             print(compiled.metadata.shared)

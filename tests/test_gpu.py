@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import kvlab
-from kvlab.models.loading.tiny import FAMILIES
+from kvlab.models.loading.tiny import FAMILIES, tiny_model
 from tests.devices import CASES, Layered
 from tests.tiny import TINY
 
@@ -63,3 +63,22 @@ def test_the_bench_runs(tmp_path):
     kvlab.run("runner=bench", *TINY, *options, f"out={tmp_path}")
     table = pd.read_parquet(tmp_path / "bench.parquet")
     assert (table["seconds"] > 0).all() and (table["peak_bytes"] > 0).all()
+
+
+@pytest.mark.parametrize("policy", ["mode=m0 policy.sink=4 policy.recent=128", "mode=q4_0 policy.seal=token"])
+@torch.no_grad()
+def test_the_fast_backends_agree_with_the_plain_one_and_no_step_makes_the_host_wait(policy):
+    model, logits = tiny_model("llama", dtype=torch.bfloat16).cuda(), {}
+    ids = torch.randint(256, (8, 1300), generator=torch.Generator().manual_seed(0)).cuda()
+    for attention in ("plain", "auto"):
+        cache = kvlab.PagedCache(model, policy, attention=attention)
+        for piece in (ids[:, :1200], ids[:, 1200:1201]):  # the checks wait, once
+            model(piece, past_key_values=cache)
+        torch.cuda.set_sync_debug_mode("error" if attention == "auto" else "default")
+        try:
+            steps = [model(token, past_key_values=cache).logits for token in ids[:, 1201:].split(1, 1)]
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        logits[attention] = torch.cat(steps, 1).float()
+    # The last layer's keys differ in their last bits, which flips some of their 4-bit codes.
+    assert (logits["auto"] - logits["plain"]).norm() <= 0.15 * logits["plain"].norm()

@@ -70,7 +70,7 @@ def block_mask(columns: Columns, positions: tuple[int, ...], count: int, device:
     for sequence, position in enumerate(positions):
         own = np.hstack([ages.readers(position, count, start, stop) for ages, start, stop in columns])
         runs[:, sequence, : own.shape[1]] = own
-    some, every = _blocks_read(*runs, rows // BLOCK)
+    some, every = _blocks_read(runs[0], runs[1], rows // BLOCK)
     lists = [each for blocks in (some & ~every, every) for each in (blocks.sum(-1), (~blocks).argsort(-1, "stable"))]
     with torch.inference_mode(False):  # or a pass outside that mode would compile again
         since, until = (on_device(each, device) for each in runs)
@@ -143,7 +143,8 @@ def _both(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, split: bool) -> tup
     views = []
     for seed, ages in enumerate(ranges):
         shapes = ((1, x.shape[1], ages.span(tokens)[1], x.shape[3]) for x in (k, v))
-        views.append(View(ages, *(TokenSpan(0, noise(q, 2 * seed + i, *shape)) for i, shape in enumerate(shapes))))
+        keys, values = (TokenSpan(0, noise(q, 2 * seed + kind, *shape)) for kind, shape in enumerate(shapes))
+        views.append(View(ages, keys, values))
     size = 2 / scoring.scale / q.shape[3] ** 0.5  # scores of about 2, so that a few tokens take most of the weight
     exact, changed = (size * noise(q, seed, 1, q.shape[1], tokens, q.shape[3]) for seed in (6, 7))
     queries = [exact, changed if split else exact, exact]

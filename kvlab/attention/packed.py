@@ -93,7 +93,8 @@ def attend_packed(
             sides += [table, _head_scales(plan, group, number, q), table.shape[1], origin, next(firsts)]
         launch(
             (batch * kv_heads, reading.spans),
-            *(query.contiguous(), reading.bounds, addresses, outputs, totals, *sides, slot, slots, scoring.scale),
+            query.contiguous(),
+            *(reading.bounds, addresses, outputs, totals, *sides, slot, slots, scoring.scale),
             K=layouts[0][reading.stores[0]],
             V=layouts[1][reading.stores[1]],
             CAP=scoring.softcap and float(scoring.softcap),

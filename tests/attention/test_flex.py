@@ -69,6 +69,12 @@ def test_a_layer_equals_the_plain_path(case, calls, monkeypatch):
     assert len(calls) == 1
 
 
+def test_a_latent_layer_in_bfloat16_passes_the_check(calls, monkeypatch):
+    monkeypatch.setattr(choice, "_passed", set())
+    own = Layered("latent", 100, "cpu", torch.bfloat16)
+    assert read_exact(own.layer, *own.qkv, own.scoring, "flex").shape == (1, 4, 100, 32) and len(calls) == 2
+
+
 def test_a_transformed_query_takes_a_call_of_its_own(calls, monkeypatch):
     monkeypatch.setitem(CASES, "split", ("policy=llamacpp policy.type_k=q4_0 policy.recent=40 policy.sink=3", "capped"))
     own = Layered("split", 400, "cpu")
