@@ -11,6 +11,9 @@ from transformers.pytorch_utils import Conv1D
 
 from kvlab.numerics.matmul import linear
 
+_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+_FEWEST_ROWS, _VOCABULARY, _BLOCK = 32, 2**14, 512  # the last two count outputs
+
 
 @contextmanager
 def forwards(replacements: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
@@ -34,8 +37,21 @@ def fast_linears(model: nn.Module) -> AbstractContextManager[None]:
 
 
 def _forward(layer: Any, x: Tensor) -> Tensor:
-    product = _FrozenLinear.apply if x.requires_grad and x.is_cpu and not layer.weight.requires_grad else linear
+    product = _FrozenLinear.apply if x.requires_grad and x.is_cpu and not layer.weight.requires_grad else _linear
     return product(x, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """With only AVX2, two kinds of product go faster in float32, a block of outputs at a time.
+
+    They are those of an output layer, and those in bfloat16, which torch adds up in float32 too but far more slowly.
+    """
+    slow = x.dtype == torch.bfloat16 or (x.dtype == torch.float32 and len(weight) >= _VOCABULARY)
+    if not (_AVX2 and slow and x.is_cpu and x.dtype == weight.dtype and x.shape[:-1].numel() >= _FEWEST_ROWS):
+        return linear(x, weight, bias)
+    wide = x.float()
+    product = torch.cat([linear(wide, part.float()) for part in weight.split(_BLOCK)], -1)
+    return (product if bias is None else product + bias).to(x.dtype)
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -44,8 +60,8 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.weight = weight
-        return linear(x, weight, bias)
+        return _linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return linear(gradient.contiguous(), ctx.weight.T), None, None
+        return _linear(gradient.contiguous(), ctx.weight.T, None), None, None

@@ -32,3 +32,15 @@ def test_a_model_gives_its_stock_logits_and_is_left_as_it_was(family):
     with pytest.raises(KeyError), fast_linears(hf), fast_linears(hf):
         raise KeyError
     assert not any("forward" in vars(module) for module in hf.modules())
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-6), (torch.bfloat16, 3e-3)])
+def test_a_product_in_blocks_of_outputs_is_the_product(dtype, error, monkeypatch):
+    monkeypatch.setattr("kvlab.models.linears._AVX2", True)
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(24, 16500, dtype=dtype).requires_grad_(False), torch.randn(2, 20, 24, dtype=dtype)
+    with fast_linears(layer):
+        y = layer(x)
+    expected = layer.double()(x.double())
+    assert y.dtype == dtype
+    assert (y - expected).norm() < error * expected.norm()
