@@ -31,15 +31,27 @@ def test_the_fused_kernels_agree_with_the_cpu(case, dtype, error):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_layer_never_makes_the_host_wait(case):
+def test_a_layer_never_makes_the_host_wait(case, monkeypatch):
+    """Except in M2's SVD, after which torch reads whether it converged. Of these cases only the ladders try M2."""
     layered = Layered(case, 1300, "cuda")
     layered.run()  # a codec may move its constants over once
+    svd, excused = torch.linalg.svd, []
+
+    def excused_svd(*args, **kwargs):
+        excused.append(case)
+        torch.cuda.set_sync_debug_mode("default")
+        factors = svd(*args, **kwargs)
+        torch.cuda.set_sync_debug_mode("error")
+        return factors
+
+    monkeypatch.setattr(torch.linalg, "svd", excused_svd)
     torch.cuda.set_sync_debug_mode("error")
     try:
         drift = layered.run()[2]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert drift.isfinite().all()
+    assert len(excused) == (2 if case == "ladders" else 0)  # `run` stores the keys twice
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -56,6 +68,18 @@ def test_a_run_agrees_with_the_cpu(tmp_path, family):
     # In float32 a last bit can flip a rounding, so only the means agree.
     for column, share in (("quant_error", 0.01), ("attention_error", 0.02), ("kl", 0.1)):
         assert cuda[column] == pytest.approx(cpu[column], rel=share)
+
+
+def test_a_search_agrees_with_the_cpu(tmp_path):
+    options = "runner=search", "model=tiny", "data.window=136", "data.windows=2", "calibration.windows=8"
+    options += "search.bits=4", "search.check_tasks=false", 'search.presets=["policy=kvquant"]'
+    cpu, cuda = (
+        kvlab.run(*options, f"backend={device}", f"out={tmp_path / device}").summary.set_index("role")
+        for device in ("cpu", "cuda")
+    )
+    assert cuda.loc["found", "predicted_bits"] <= 4
+    for column, share in (("bits_per_value", 0.03), ("kl", 0.3)):  # a near tie may go to another design
+        assert cuda[column].to_dict() == pytest.approx(cpu[column].to_dict(), rel=share)
 
 
 def test_the_bench_runs(tmp_path):
