@@ -12,13 +12,14 @@ from torch import Tensor
 from kvlab.attention.readers import OnePassReader
 from kvlab.cache.accounting import Ledger
 from kvlab.data.windows import Corpus, Window
-from kvlab.measure.logits import Head, token_drift
+from kvlab.measure.logits import CHUNK, Head, token_drift
 from kvlab.measure.progress import progress
 from kvlab.models.backend import is_out_of_memory
 from kvlab.models.model import Model
 from kvlab.policies.plan import Plan
 
 log = logging.getLogger(__name__)
+_SHARED_ROWS = 2 * CHUNK
 
 
 def measure_drift(
@@ -35,6 +36,23 @@ def measure_drift(
     ledger = ledger or Ledger(plan)
     passes = _passes(model, ledger, corpus.windows, batch_size, prompts or [0] * len(corpus.windows))
     return drift_table(corpus.windows, passes, reference, model.logits), ledger
+
+
+def measure_drifts(
+    model: Model, plans: Sequence[Plan], corpus: Corpus, reference: Callable[[int], Tensor], batch_size: int = 1
+) -> list[tuple[pd.DataFrame, Ledger]]:
+    """`measure_drift` of each plan, with the reference's logits worked out once for all."""
+    windows, ledgers, frames = corpus.windows, [Ledger(plan) for plan in plans], []
+    for plan in plans:
+        model.check_rope(plan, (len(window.ids) for window in windows))
+    passes = [_passes(model, ledger, windows, batch_size, [0] * len(windows)) for ledger in ledgers]
+    for number, (window, *hidden) in enumerate(zip(progress(windows, "comparing"), *passes, strict=True)):
+        theirs, pieces = reference(number).to(hidden[0].device), []
+        for rows in window.scored.split(_SHARED_ROWS):
+            logits, targets = torch.cat([model.logits(x) for x in theirs[rows].split(CHUNK)]), window.ids[rows + 1]
+            pieces.append([drift_rows(rows, targets, logits, x[rows], model.logits, lambda y: y) for x in hidden])
+        frames.append([pd.concat(own) for own in zip(*pieces, strict=True)])
+    return [(by_window(own), ledger) for own, ledger in zip(zip(*frames, strict=True), ledgers, strict=True)]
 
 
 def drift_table(

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from kvlab.cache.accounting import exact_bytes_at
+import pandas as pd
+
+from kvlab.cache.accounting import Ledger, exact_bytes_at
 from kvlab.errors import require
 from kvlab.measure.context import Context
 from kvlab.measure.drift import measure_drift, token_table
@@ -16,8 +18,17 @@ from kvlab.measure.settings import Measure
 from kvlab.policies.plan import Plan
 
 
-def evaluate(context: Context, plan: Plan, measures: Sequence[Measure], length: int | None = None) -> Outcome:
-    """Measure `plan` on the job's text or trace. With logits, `length` adds `context_bits`: the bits at that length."""
+def evaluate(
+    context: Context,
+    plan: Plan,
+    measures: Sequence[Measure],
+    length: int | None = None,
+    drift: tuple[pd.DataFrame, Ledger] | None = None,
+) -> Outcome:
+    """Measure `plan` on the job's text or trace. With logits, `length` adds `context_bits`: the bits at that length.
+
+    `drift` is what `measure_drift` would give, if that is known.
+    """
     settings, pages, attention = context.settings, "pages" in measures, "attention" in measures
     layerwise = Layerwise(plan, settings.sample, pages=pages, attention=attention, sizes="logits" not in measures)
     if pages or attention:
@@ -36,7 +47,7 @@ def evaluate(context: Context, plan: Plan, measures: Sequence[Measure], length: 
         prompts = [int(window.scored[0]) for window in corpus.windows] if settings.prefill == "exact" else None
         with reference_trace(context, corpus, "hidden") as trace:
             hidden = reference_hidden(context, trace)
-            tokens, ledger = measure_drift(model, plan, corpus, hidden, settings.backend.batch_size, prompts)
+            tokens, ledger = drift or measure_drift(model, plan, corpus, hidden, settings.backend.batch_size, prompts)
             summary |= {**summarize_tokens(tokens, corpus.independent), "bf16_kl": bf16_kl(context, trace)}
             remarks += float16_remarks(context, plan, trace, summary["kl"])
         if length is not None:
