@@ -20,15 +20,16 @@ from torch import Tensor
 from kvlab.cache.tables import group_sample
 from kvlab.codecs.transform.entropy import TransformEntropy
 from kvlab.data.sources import Data, load_corpus
+from kvlab.files.spill import SpillFile
 from kvlab.layout import KINDS, Layer
 from kvlab.models.backend import Backend
-from kvlab.models.gradients import gradients_by_age
+from kvlab.models.gradients import backward_pass, gradients_by_age
 from kvlab.models.loading.source import ModelSource
 from kvlab.models.model import Model
 from kvlab.policies.plan import Plan
 from kvlab.policies.policy import Policy
 from kvlab.search.gradients import CalibrationGradients, Check
-from kvlab.search.menu import SHORT_PAGES, Candidate
+from kvlab.search.menu import Candidate
 from kvlab.search.pricing import Pricer
 
 WINDOW, FITTING, CHECKING, AGE = 1024, range(6), (50, 80, 110), 16
@@ -39,7 +40,7 @@ Point = tuple[float, float]  # bits a token, and KL
 
 def codec_point(pricer: Pricer, codec: TransformEntropy, step: float) -> Point:
     offers = [Candidate(replace(codec, step=step), kind) for kind in (["KV"] if codec.joint else KINDS)]
-    prices = [pricer.price(o.group(layer), o.codec, SHORT_PAGES) for layer in pricer.layout.cached for o in offers]
+    prices = pricer.prices([offer.query(layer) for layer in pricer.layout.cached for offer in offers])
     return 8 * sum(price.token_bytes for price in prices), sum(price.by_age(1)[0] for price in prices)
 
 
@@ -49,7 +50,7 @@ def coefficients(pricer: Pricer, layer: Layer) -> tuple[Tensor, Tensor, Tensor]:
     group = Candidate(codec, "KV").group(layer)
     plan = pricer.fitted(Plan(Policy(sink=1, seal="token"), pricer.layout, {layer.index: (group,)}))
     found = []
-    for windows in (gradients.fitting, [check.by_age[0] for check in gradients.checking]):
+    for windows in (gradients.fitting, [check.layers for check in gradients.checking]):
         sample, positions = group_sample(plan, group, [window[layer.index] for window in windows])
         site = plan.site(group, group.stages[0], positions, torch.float32)
         found.append(codec.analyse(sample.values, site)[0])
@@ -119,11 +120,12 @@ def main() -> None:
         parser.error(f"the text must fill {max(CHECKING) + 1} windows of {WINDOW} tokens")
     model = Model(source.load(Backend(device="cpu"), WINDOW))
     all_reads, old_reads = zip(*(gradients_by_age(model, windows[n].ids, n, (0, 8)) for n in FITTING), strict=True)
-    checks = [
-        Check(windows[n], gradients_by_age(model, windows[n].ids, n, (AGE,), windows[n].scored)) for n in CHECKING
-    ]
+    checks, file = [], SpillFile()
+    for n in CHECKING:
+        hidden, layers = backward_pass(model, windows[n].ids, n, (AGE,), windows[n].scored)
+        checks.append(Check(windows[n], file.put(hidden), layers))
     pricers = [
-        Pricer(model.layout, CalibrationGradients(own, checks, (AGE,)), model.device) for own in (old_reads, all_reads)
+        Pricer(model.layout, CalibrationGradients({}, own, checks, checks, (AGE,))) for own in (old_reads, all_reads)
     ]
     values = sum(layer.kv_heads * (layer.k_channels + layer.v_channels) for layer in model.layout.cached)
     print(f"| variant | bits at an estimated KL of {KL} |\n| --- | --- |")

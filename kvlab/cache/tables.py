@@ -30,7 +30,10 @@ _CPU, _LONGEST_PROBE = torch.device("cpu"), 4096
 
 @dataclass(frozen=True)
 class LayerSample:
-    """What a layer cached for one calibration window, `[1, heads, tokens, channels]`, and the gradients of that."""
+    """What a layer cached for one calibration window, `[1, heads, tokens, channels]`, and the gradients of that.
+
+    A search's checking windows have a row of gradients for each age, in place of the one.
+    """
 
     k: Tensor
     v: Tensor
@@ -69,8 +72,13 @@ def fit_tables(plan: Plan, samples: Sequence[Mapping[int, LayerSample]]) -> Plan
     for group, stage in calibrated_stages(plan):
         sample, positions = group_sample(plan, group, [layers[group.layer.index] for layers in samples])
         own = stage.codec.fit(sample, plan.site(group, stage, positions, sample.values.dtype))
-        tables[group.key(stage)] = {name: table.detach().cpu().contiguous().clone() for name, table in own.items()}
+        tables[group.key(stage)] = kept_tables(own)
     return replace(plan, tables=tables)
+
+
+def kept_tables(tables: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies on the CPU, which keep no sample alive."""
+    return {name: table.detach().cpu().contiguous().clone() for name, table in tables.items()}
 
 
 def save_tables(plan: Plan, path: Path, model_hash: str, text_hash: str) -> None:

@@ -9,13 +9,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from kvlab.attention.attend import attend
 from kvlab.attention.scoring import Scoring
-from kvlab.attention.views import View
 from kvlab.attention.visibility import AgeRange
-from kvlab.cache.storing import TokenSpan
 from kvlab.cache.tables import LayerSample
 from kvlab.layout import Layer
+from kvlab.models.by_age import attend_by_age
 from kvlab.models.configs import CACHE_ARGUMENT, layer_types
 from kvlab.models.linears import forwards
 from kvlab.models.model import Model
@@ -28,6 +26,7 @@ _SPAN, _LEAD = 16, 3  # the tokens of a copied span, and those that it takes to 
 # At a half, a copied token counts as if it were a toss-up between the right token and all others.
 _COPY_WEIGHT = 0.5
 _CHECKPOINT_FROM = 10**9  # parameters
+_ACTIVATION_BYTES, _HELD_WIDTHS = 2**31, 20  # what may be held without it; a layer holds so many hidden sizes a token
 
 
 def gradients_by_age(
@@ -40,11 +39,30 @@ def gradients_by_age(
     checkpointing: bool | None = None,
     copying: bool = False,
 ) -> list[dict[int, LayerSample]]:
-    """Each layer's keys and values, with gradients of the log-likelihood of tokens drawn where `scored`.
+    """The layers of a `backward_pass` for each age, on the CPU."""
+    layers = backward_pass(model, ids, seed, ages, scored, schedule, checkpointing, copying)[1]
+    moved = {index: [x.cpu() for x in vars(sample).values()] for index, sample in layers.items()}
+    return [
+        {index: LayerSample(k, v, of_k[age, None], of_v[age, None]) for index, (k, v, of_k, of_v) in moved.items()}
+        for age in range(len(ages))
+    ]
+
+
+def backward_pass(
+    model: Model,
+    ids: Tensor,
+    seed: int,
+    ages: Sequence[int] = (0,),
+    scored: Tensor | None = None,
+    schedule: Schedule = _BY_TOKEN,
+    checkpointing: bool | None = None,
+    copying: bool = False,
+) -> tuple[Tensor, dict[int, LayerSample]]:
+    """The hidden states, and each layer's cache with gradients of the log-likelihood of tokens drawn where `scored`.
 
     Half the squared product of such a gradient and a small change estimates the KL, summed over the positions, that
-    the change causes. For each of the rising `ages`, it flows only through reads of tokens stored at that age; one
-    backward pass serves them all. Checkpointing, the default for large models, holds one layer's activations at a time.
+    the change causes. A gradient has a row for each of the `ages`, which flows only through reads of tokens
+    stored at that age. All stays on the device. Checkpointing holds one layer's activations at a time.
 
     With `copying`, the window's last quarter becomes spans out of the rest, and the margin of each copied token counts
     too. KL hardly sees a model that copies with confidence, until the copy is wrong.
@@ -59,22 +77,13 @@ def gradients_by_age(
     def reader(layer: Layer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         index = layer.index if layer.reads is None else layer.reads
         if index not in perturbations:  # checkpointing calls a layer twice
-            cached[index] = k.detach().cpu().clone(), v.detach().cpu().clone()
-            perturbations[index] = [x.new_zeros(len(ages), *x.shape, requires_grad=True) for x in (k, v)]
-        keys, values = (
-            x + perturbation.to(x.device) for x, perturbation in zip((k, v), perturbations[index], strict=True)
-        )
-        views = [
-            View(AgeRange(schedule, layer.reach, age, until), TokenSpan(0, own_k), TokenSpan(0, own_v))
-            for age, until, own_k, own_v in zip(ages, [*ages[1:], None], keys, values, strict=True)
-        ]
-        if ages[0] or schedule != _BY_TOKEN:
-            exact = AgeRange(schedule, layer.reach, None, ages[0]), AgeRange(schedule, layer.reach, sinks=True)
-            views += [View(own, TokenSpan(0, k), TokenSpan(0, v)) for own in exact]
-        return attend([q] * len(views), 0, views, scoring)
+            cached[index] = k.detach().clone(), v.detach().clone()
+            perturbations[index] = [x.new_zeros(len(ages), *x.shape[1:], requires_grad=True) for x in (k, v)]
+        ranges = [AgeRange(schedule, layer.reach, age) for age in ages]
+        return attend_by_age(q, k, v, scoring, ranges, perturbations[index])
 
     if checkpointing is None:
-        checkpointing = sum(weight.numel() for weight in model.hf.parameters()) >= _CHECKPOINT_FROM
+        checkpointing = _needs_checkpoints(model, len(ids))
     # Running a recurrent layer again would start from the state that its first run left.
     hybrid = any(kind.startswith("hybrid") for kind in layer_types(model.configs[0]))
     checkpointing = checkpointing and len(model.layout.layers) == model.layout.depth and not hybrid
@@ -82,8 +91,8 @@ def gradients_by_age(
     blocks = [each for each in model.hf.modules() if checkpointing and isinstance(each, GradientCheckpointingLayer)]
     reruns = {each: partial(checkpoint, each.forward, use_reentrant=False, early_stop=False) for each in blocks}
     with torch.enable_grad(), _frozen(model), forwards(reruns), model.reading(reader) as arguments:
-        hidden = model.body(input_ids=ids[None].to(model.device), **arguments).last_hidden_state[0]
-        hidden = hidden[scored.to(hidden.device)]
+        whole = model.body(input_ids=ids[None].to(model.device), **arguments).last_hidden_state[0]
+        hidden = whole[scored.to(whole.device)]
         pull = likelihood_gradient(model, hidden.detach(), seed)
         if len(rows := signs[scored].nonzero()[:, 0]):
             margins = margin_gradient(model, hidden.detach()[rows], ids[scored[rows] + 1])
@@ -91,10 +100,17 @@ def gradients_by_age(
         if blocks:  # Llama 4 scales its queries by the cache's count of tokens, so a rerun must find that at 0
             arguments[CACHE_ARGUMENT].reset()
         leaves = [perturbation for pair in perturbations.values() for perturbation in pair]
-        by_range = torch.autograd.grad(hidden, leaves, pull, materialize_grads=True)
-    older = [gradient.cpu().flip(0).cumsum(0).flip(0) for gradient in by_range]
-    layers = list(zip(perturbations, older[::2], older[1::2], strict=True))
-    return [{index: LayerSample(*cached[index], k[age], v[age]) for index, k, v in layers} for age in range(len(ages))]
+        older = torch.autograd.grad(hidden, leaves, pull, materialize_grads=True)
+    layers = zip(perturbations, older[::2], older[1::2], strict=True)
+    return whole.detach(), {index: LayerSample(*cached[index], k, v) for index, k, v in layers}
+
+
+def _needs_checkpoints(model: Model, tokens: int) -> bool:
+    """They cost a second forward pass."""
+    if sum(weight.numel() for weight in model.hf.parameters()) < _CHECKPOINT_FROM:
+        return False
+    values = _HELD_WIDTHS * model.hf.config.get_text_config(decoder=True).hidden_size * model.layout.depth * tokens
+    return bool(values * model.hf.dtype.itemsize > _ACTIVATION_BYTES)
 
 
 def likelihood_gradient(model: Model, hidden: Tensor, seed: int) -> Tensor:

@@ -22,6 +22,11 @@ def has_float64(device: torch.device) -> bool:
     return device.type in ("cpu", "cuda")
 
 
+def in_float64(x: Tensor) -> Tensor:
+    """On its own device, or on the CPU if that has no float64."""
+    return (x if has_float64(x.device) else x.cpu()).double()
+
+
 def sum_dtype(x: Tensor) -> torch.dtype:
     """The type in which to add up `x` without leaving its device: float64 where there is one."""
     return torch.float64 if has_float64(x.device) else working_dtype(x.dtype)

@@ -9,13 +9,17 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 CLASSES_PER_OCTAVE = 3
 UNIT_CLASS, CLASSES = 10, 35
 _CUBE_ROOTS = (1.0, 1.2599210498948732, 1.5874010519681994)
 _REACH = 2047  # a number beyond it is written as an escape symbol and the 32 bits of its float
 _ESCAPE = 2 * _REACH + 1
+_PRECISION = 2**24  # of constriction's probabilities, each of which is at least one in so many
+_STREAM_BITS = 32  # the mean cost of ending a stream: the coder's state, rounded up to words
 
 
 class PageCoder:
@@ -58,6 +62,17 @@ class PageCoder:
         return numbers
 
 
+def code_lengths(numbers: Tensor, classes: Tensor) -> Tensor:
+    """The bits that each of `numbers` adds to a stream, worked out on their device. `classes` are int32."""
+    places = numbers.abs().nan_to_num_(_REACH + 1).clamp_max_(_REACH + 1).int().add_(classes, alpha=_REACH + 2)
+    return _lengths(numbers.device).index_select(0, places.flatten()).view(numbers.shape)
+
+
+def stream_bytes(bits: Tensor) -> Tensor:
+    """The expected size of a stream whose symbols take so many bits."""
+    return (bits + _STREAM_BITS) / 8
+
+
 def _runs(classes: NDArray[np.uint8]) -> tuple[NDArray[np.intp], list[tuple[int, int, int]]]:
     """The order that sorts `classes`, and each class present with its start and stop in that order."""
     stops = np.bincount(classes).cumsum().tolist()
@@ -69,13 +84,24 @@ def _runs(classes: NDArray[np.uint8]) -> tuple[NDArray[np.intp], list[tuple[int,
 def _models() -> list[Any]:
     from constriction import stream
 
-    models = []
-    for model in range(CLASSES):
-        octave, third = divmod(model - UNIT_CLASS, CLASSES_PER_OCTAVE)
-        below = _student_cdf((np.arange(_ESCAPE + 1) - _REACH - 0.5) / math.ldexp(_CUBE_ROOTS[third], octave))
-        shares = np.append(np.diff(below), 2 * below[0]).clip(0)
-        models.append(stream.model.Categorical(shares, perfect=False))  # it lifts every share above 0
-    return models
+    # It lifts every share above 0.
+    return [stream.model.Categorical(_shares(model), perfect=False) for model in range(CLASSES)]
+
+
+@cache
+def _lengths(device: torch.device) -> Tensor:
+    """For each class in turn, the bits of the numbers from 0 to `_REACH` and of one beyond."""
+    shares = np.stack([_shares(model) for model in range(CLASSES)])
+    bits = -np.log2((shares * (_PRECISION - shares.shape[1]) + 1) / _PRECISION)[:, _REACH:]
+    bits[:, -1] += 32
+    return torch.from_numpy(bits).float().flatten().to(device)
+
+
+def _shares(model: int) -> NDArray[np.float64]:
+    """The probability of each symbol in a class."""
+    octave, third = divmod(model - UNIT_CLASS, CLASSES_PER_OCTAVE)
+    below = _student_cdf((np.arange(_ESCAPE + 1) - _REACH - 0.5) / math.ldexp(_CUBE_ROOTS[third], octave))
+    return np.append(np.diff(below), 2 * below[0]).clip(0)
 
 
 def _student_cdf(x: NDArray[Any]) -> NDArray[Any]:

@@ -11,15 +11,20 @@ import pandas as pd
 import torch
 from pydantic import Field
 
+from kvlab.cache.accounting import Ledger
 from kvlab.cache.tables import save_policy
 from kvlab.errors import InputError, accepted, require
 from kvlab.files.disk import hash_json
 from kvlab.jobs.job import Runner
 from kvlab.measure.calibration import check_user_codecs
 from kvlab.measure.context import Context, corpus_hash
+from kvlab.measure.drift import measure_drifts
 from kvlab.measure.evaluation import evaluate
 from kvlab.measure.outcome import Outcome
+from kvlab.measure.progress import Timeline
 from kvlab.measure.recall import MOST_SAMPLES, Recall
+from kvlab.measure.reference import reference_trace
+from kvlab.measure.resident import reference_hidden
 from kvlab.options import Count, Positive
 from kvlab.policies.engines import llamacpp, vllm
 from kvlab.policies.plan import Plan, make_plan
@@ -38,6 +43,11 @@ _SHORTEST_WINDOW = 64
 # Entropy-coded sizes differ by about 3% between windows, and run as much higher far from the fitting text.
 _BITS_MARGIN, _KL_MARGIN = 0.08, 0.1
 _CHECK_SAMPLES, _BUDGET_SAMPLES = 6, 16
+# For the time left: what a step takes, in forward passes of a window, and the usual number of trials.
+_PASSES = {"calibrating": 3.0, "pricing": 0.1, "logits": 1.4, "capturing": 1.0, "comparing": 4.0}
+_BITS_TRIALS, _LOSS_TRIALS = 1, 8
+
+_Fields = dict[str, list[Entry]]  # by role, best first
 
 
 @dataclass(frozen=True)
@@ -104,34 +114,57 @@ class Search(Runner):
         for policy in _for_checkpoint(context, self.presets):
             if accepted(make_plan, policy, context.layout):
                 check_user_codecs(make_plan(policy, context.layout), context.device)
-        selector, aim = self._selector(context), self._aim
-        offers = (policy for offer in _ENGINES.values() for policy in offer(selector.pricer.layout))
-        engines = selector.enter(_for_checkpoint(context, offers))
-        engines += selector.enter(selector.with_skipped_layers(engines, aim))
-        presets = selector.enter(_for_checkpoint(context, self.presets))
-        if self.space in _ENGINES:
-            engines = [entry for entry in engines if entry.plan.policy.type == self.space]
-        fields = {"engine": selector.decide(engines, aim)}
-        if self.space not in _ENGINES:
-            fields["design"] = self._designs(selector)
-            allowed = [entry for entry in presets if self._allows(entry.plan)]
-            if self.bits is None:  # none that is larger than a design within the loss could win
-                met = [entry.bits for entry in fields["design"] if entry.tried and not entry.rank(aim)[0]]
-                allowed = [entry for entry in allowed if entry.bits <= min(met, default=math.inf)]
-            fields["preset"] = selector.decide(allowed, aim)
-        winner = min((entry for own in fields.values() for entry in own if entry.tried), key=lambda e: e.rank(aim))
-        if self.bits is None or self.space != "all":
-            fields["preset"] = selector.decide(presets, Target(bits=self.bits or winner.bits))
-        shown = {"found": winner} | {
-            role: fields[role][0] for role in ("preset", "engine") if fields[role] and fields[role][0].tried
-        }
-        first, *rivals = self._outcomes(context, shown, entry_table(fields))
-        entered = {entry.plan.policy.name for entry in presets}
+        with Timeline("search", _PASSES) as timeline:
+            choosing, measuring = self._steps(context)
+            timeline.expect({"calibrating": len(context.calibration_corpus.windows)}, choosing, measuring)
+            selector = self._selector(context)
+            timeline.expect(choosing, measuring)
+            presets = selector.enter(_for_checkpoint(context, self.presets))
+            winner, fields = self._choose(context, selector, presets)
+            shown = {"found": winner} | {
+                role: fields[role][0] for role in ("preset", "engine") if fields[role] and fields[role][0].checked
+            }
+            timeline.expect(measuring)
+            first, *rivals = self._outcomes(context, shown, entry_table(fields))
+        entered = {entry.plan.policy.name for entry in presets} - selector.unfit
         if unfit := [policy.name for policy in self.presets if policy.name not in entered]:
             first = replace(
                 first, text=f"{first.text}\nLeft out, as unfit for this model or window: {', '.join(unfit)}"
             )
         return [first, *rivals]
+
+    def _choose(self, context: Context, selector: Selector, presets: list[Entry]) -> tuple[Entry, _Fields]:
+        """The winner, and all that were considered."""
+        aim, fields = self._aim, _Fields()
+        offers = (policy for offer in _ENGINES.values() for policy in offer(selector.pricer.layout))
+        engines = selector.enter(_for_checkpoint(context, offers))
+        if self.space in _ENGINES:
+            engines = [entry for entry in engines if entry.plan.policy.type == self.space]
+        else:
+            fields["design"] = self._designs(selector)
+            allowed = [entry for entry in presets if self._allows(entry.plan)]
+            if self.bits is None:  # none that is larger than a design within the loss could win
+                met = [entry.bits for entry in fields["design"] if entry.tried and not entry.rank(aim)[0]]
+                allowed = [entry for entry in allowed if entry.bits <= min(met, default=math.inf)]
+            fields["preset"] = selector.decide(allowed, aim, _best(fields.values(), aim))
+        engines += selector.enter(selector.with_skipped_layers(engines, aim))
+        fields["engine"] = selector.decide(engines, aim, _best(fields.values(), aim))
+        winner = _best(fields.values(), aim)
+        assert winner is not None
+        if self.bits is None or self.space != "all":
+            fields["preset"] = selector.decide(presets, Target(bits=self.bits or winner.bits), winner)
+        return winner, fields
+
+    def _steps(self, context: Context) -> tuple[dict[str, int], dict[str, int]]:
+        """A guess at the steps of choosing a policy, and those of measuring it and its rivals."""
+        scored, checking = len(context.corpus.windows), len(split_windows(context.calibration_corpus)[1])
+        prompts = self._recall(context).samples * self.check_tasks
+        deciding = prompts if self.task_drop else 0
+        trials = (_BITS_TRIALS if self.bits else _LOSS_TRIALS) * (checking + deciding)
+        return (
+            {"pricing": 2 * len(context.layout.cached), "capturing": deciding, "logits": trials},
+            {"capturing": scored + prompts, "comparing": scored, "logits": prompts + 2 * deciding},
+        )
 
     @property
     def _target(self) -> Target:
@@ -176,17 +209,21 @@ class Search(Runner):
         codecs = fixed_codecs() + (entropy_codecs(selector.pricer.layout) if self.space == "all" else [])
         menu = screen(selector.quick, list(candidates(codecs)))
         designer = Designer(selector.pricer, menu, selector.counter)
-        entries = [entry for ages in range(1, self.ages + 1) for entry in selector.design(designer, ages, self._aim)]
-        return sorted(entries, key=lambda entry: entry.rank(self._aim))
+        entries = list[Entry]()
+        for ages in range(self.ages, 0, -1):
+            entries += selector.design(designer, ages, self._aim, _best([entries], self._aim))
+        return sorted(entries, key=lambda entry: (not entry.tried, entry.rank(self._aim)))
 
     def _outcomes(self, context: Context, shown: dict[str, Entry], table: pd.DataFrame) -> list[Outcome]:
         budget = "{}={:g}".format(*self._budget)
         budget += f" space={self.space}" * (self.space != "all") + f" context={self.context}" * bool(self.context)
         outcomes, seen = dict[str, Outcome](), dict[str, Outcome]()
+        plans = {entry.plan.policy.name: entry.plan for entry in reversed(shown.values())}
+        drifts = dict(zip(plans, _drifts(context, list(plans.values())), strict=True))
         for role, entry in shown.items():
             name = entry.plan.policy.name
             if name not in seen:
-                seen[name] = evaluate(context, entry.plan, context.settings.measures, self.context)
+                seen[name] = evaluate(context, entry.plan, context.settings.measures, self.context, drifts[name])
                 if self.task_drop is not None or (role == "found" and self.check_tasks):
                     seen[name] = self._with_recall(context, entry.plan, seen[name])
             own = dict(seen[name].summary)
@@ -236,6 +273,16 @@ class Search(Runner):
             " or search.task_samples." if self.task_drop else ", or calibrate on text more like it."
         )
         return [f"{wanted} is met on the calibration text but missed on the scored text, at {measured:.4g}. {fix}"]
+
+
+def _best(fields: Iterable[Sequence[Entry]], target: Target) -> Entry | None:
+    return min((entry for own in fields for entry in own if entry.tried), key=lambda e: e.rank(target), default=None)
+
+
+def _drifts(context: Context, plans: Sequence[Plan]) -> list[tuple[pd.DataFrame, Ledger]]:
+    with reference_trace(context, context.corpus, "hidden") as trace:
+        hidden, batch_size = reference_hidden(context, trace), context.settings.backend.batch_size
+        return measure_drifts(context.model, plans, context.corpus, hidden, batch_size)
 
 
 def _for_checkpoint(context: Context, policies: Iterable[Policy]) -> Iterator[Policy]:

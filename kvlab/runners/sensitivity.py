@@ -22,7 +22,7 @@ from kvlab.measure.outcome import Outcome, protocol_columns, schedule_text
 from kvlab.measure.progress import progress
 from kvlab.measure.reference import reference_trace
 from kvlab.measure.remarks import text_remarks
-from kvlab.models.gradients import gradients_by_age
+from kvlab.models.gradients import backward_pass
 from kvlab.options import Count, Distinct
 from kvlab.policies.basic import UniformPolicy
 from kvlab.policies.plan import HeadGroup, Plan, make_plan
@@ -101,12 +101,12 @@ class Sensitivity(Runner):
         costs: dict[_Place, list[Tensor]] = defaultdict(list)
         sizes: dict[_Place, list[tuple[float, int]]] = defaultdict(list)
         for seed, window in enumerate(progress(windows * self.draws, "estimating")):
-            (samples,) = gradients_by_age(model, window.ids, seed, (self.recent,), window.scored, self._schedule)
+            _, samples = backward_pass(model, window.ids, seed, (self.recent,), window.scored, self._schedule)
             for name, group in _places(plans):
                 sample = samples[group.layer.index]
                 for coded in store(plans[name], group, group.gather(sample.k, sample.v).to(model.device)):
-                    products = error_products(group, sample, self.sink, coded.values)
-                    costs[name, group].append(cost(torch.cat([products.sum(0, keepdim=True), products])).sum(1))
+                    products = error_products(group, sample, self.sink, coded.values)[0]
+                    costs[name, group].append(cost(torch.cat([products.sum(0, keepdim=True), products])).sum(1).cpu())
                     size = float((coded.payload_bytes + coded.metadata_bytes).cpu().double().sum())
                     sizes[name, group].append((size, coded.values.numel()))
         scored = self.draws * sum(len(window.scored) for window in windows)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 T = TypeVar("T")
 
@@ -18,11 +19,15 @@ class Option(Generic[T]):
 
 def front(options: Sequence[Option[T]]) -> list[Option[T]]:
     """The options that no other beats in both size and KL, smallest first."""
-    kept: list[Option[T]] = []
-    for option in sorted(options, key=lambda option: (option.size, option.kl)):
-        if not kept or option.kl < kept[-1].kl:
-            kept.append(option)
-    return kept
+    sizes, kls = np.array([own.size for own in options]), np.array([own.kl for own in options])
+    return [options[index] for index in front_indices(sizes, kls)]
+
+
+def front_indices(sizes: NDArray[np.float64], kls: NDArray[np.float64]) -> list[int]:
+    order = np.lexsort((kls, sizes))
+    better = np.ones(len(order), bool)
+    better[1:] = kls[order[1:]] < np.fmin.accumulate(kls[order[:-1]])
+    return list(order[better].tolist())
 
 
 def allocate(groups: Sequence[Sequence[Option[T]]], *, size: float = np.inf, kl: float = -np.inf) -> list[Option[T]]:

@@ -1,7 +1,7 @@
 """What a search aims for, and how it counts bits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from torch import Tensor
@@ -24,9 +24,13 @@ class Target:
     def loss(self) -> float | None:
         return self.kl if self.task_drop is None else self.task_drop
 
+    def excess_bits(self, bits: float) -> float:
+        # Rounded, since bytes that heads share are split in float32.
+        return 0 if self.bits is None else max(round(bits - self.bits, 6), 0)
+
     def excess(self, bits: float, loss: float) -> float:
         if self.bits is not None:
-            return max(round(bits - self.bits, 6), 0)  # bytes that heads share are split in float32
+            return self.excess_bits(bits)
         assert self.loss is not None
         return max(loss - self.loss, 0)
 
@@ -42,6 +46,7 @@ class BitCounter:
     layout: Layout
     lengths: Tensor
     margin: float = 0.0
+    _held: dict[object, list[float]] = field(default_factory=dict, init=False, repr=False)
 
     def values(self, layer: Layer) -> float:
         group = HeadGroup(layer, "KV", tuple(range(layer.kv_heads)), ())
@@ -54,11 +59,15 @@ class BitCounter:
 
     def group_bytes(self, schedule: Schedule, group: HeadGroup, token_bytes: Sequence[float]) -> list[float]:
         """The bytes of a group's exact tokens and of each stage, given the size of a token in each."""
-        sizes = [
-            size * schedule.unit * (1 if stage.codec.traits.fixed_rate else 1 + self.margin)
-            for stage, size in zip(group.stages, token_bytes, strict=True)
+        key = schedule, group.layer.reach, len(group.heads) * group.channels, *(own.recent for own in group.stages)
+        if key not in self._held:
+            totals = held_bytes(schedule, group, self.lengths, [schedule.unit] * len(group.stages))
+            self._held[key] = [total / len(self.lengths) for total in totals]
+        exact, *tokens = self._held[key]
+        return [exact] + [
+            count * size * (1 if stage.codec.traits.fixed_rate else 1 + self.margin) if count else 0.0
+            for stage, count, size in zip(group.stages, tokens, token_bytes, strict=True)
         ]
-        return [size / len(self.lengths) for size in held_bytes(schedule, group, self.lengths, sizes)]
 
     def bits(self, ledger: Ledger) -> float:
         """If pages are of the mean size that `ledger` saw."""

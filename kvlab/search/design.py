@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,25 +16,26 @@ from numpy.typing import NDArray
 from kvlab.codecs.base import Codec
 from kvlab.codecs.exact import Exact
 from kvlab.layout import KINDS, Kind, Layer, Layout
-from kvlab.measure.progress import progress
 from kvlab.policies.basic import RulePolicy
 from kvlab.policies.plan import HeadGroup, Stage
 from kvlab.policies.rules import Rule
 from kvlab.policies.schedule import Schedule
-from kvlab.search.allocate import Option, allocate, front
+from kvlab.search.allocate import Option, allocate, front, front_indices
 from kvlab.search.budget import BitCounter, Target
 from kvlab.search.menu import BY_TOKEN, Candidate, GroupKind
 from kvlab.search.pricing import Pricer
 
-_SINKS = (1, 4)
+_SINKS, _FINALISTS = (1, 4), 8
 _FIRST_AGES, _SECOND_AGES = (0, 2, 4, 8, 16, 32, 64, 128), (32, 64, 128, 256)
 
+_Ages = tuple[Schedule, tuple[int, ...]]  # a grid, and the age at which each stage begins
 Choice = tuple[tuple[GroupKind, tuple[Codec, ...]], ...]  # for each group of a layer, its codec at each age
 
 
 @dataclass(frozen=True)
 class _Offer:
-    candidate: Candidate
+    codec: Codec
+    grid: Schedule
     token_bytes: float  # with the margin
     kl: dict[int, NDArray[np.float64]]  # by sink, then by age
 
@@ -44,36 +46,38 @@ class Designer:
         menu = [candidate for candidate in menu if 4 * candidate.grid.unit <= self._gradients.longest]
         self._grids = list(dict.fromkeys([BY_TOKEN, *(candidate.grid for candidate in menu)]))
         self._offers: dict[tuple[int, GroupKind], list[_Offer]] = defaultdict(list)
-        self._groups: dict[tuple[Schedule, tuple[int, ...]], list[list[Option[Choice]]]] = {}
-        for layer, candidate in (
-            (layer, own) for layer in progress(self._layout.cached, "pricing", "layer") for own in menu
-        ):
-            if candidate.serves(self._layout, layer):
-                price = pricer.price(candidate.group(layer), candidate.codec, candidate.grid)
-                size = price.token_bytes * (1 if candidate.codec.traits.fixed_rate else 1 + counter.margin)
-                offer = _Offer(candidate, size, {sink: price.by_age(sink) for sink in _SINKS})
-                self._offers[layer.index, candidate.kind].append(offer)
+        self._groups: dict[_Ages, list[list[Option[Choice]]]] = {}
+        served = [(layer, own) for layer in self._layout.cached for own in menu if own.serves(self._layout, layer)]
+        prices = pricer.prices([candidate.query(layer) for layer, candidate in served])
+        for (layer, candidate), price in zip(served, prices, strict=True):
+            size = price.token_bytes * (1 if candidate.codec.traits.fixed_rate else 1 + counter.margin)
+            offer = _Offer(candidate.codec, candidate.grid, size, {sink: price.by_age(sink) for sink in _SINKS})
+            self._offers[layer.index, candidate.kind].append(offer)
 
     def best(self, ages: int, target: Target) -> RulePolicy | None:
         """The best design of so many ages, or the nearest to the target. None if the windows are too short for them."""
         size = np.inf if target.bits is None else target.bits / self._counter.bits_per_byte
-        found = []
-        for key in self._schedules(ages):
+
+        def allocated(key: _Ages) -> tuple[tuple[float, ...], _Ages, list[Option[Choice]]]:
             if key not in self._groups:
                 self._groups[key] = [self._options(*key, layer) for layer in self._layout.cached]
             chosen = allocate(self._groups[key], size=size, kl=-np.inf if target.loss is None else target.loss)
             bits = self._counter.bits_per_byte * sum(own.size for own in chosen)
-            found.append((target.rank(bits, sum(own.kl for own in chosen)), key, chosen))
+            return target.rank(bits, sum(own.kl for own in chosen)), key, chosen
+
+        found = sorted(map(allocated, self._schedules(ages)), key=itemgetter(0))[:_FINALISTS]
         if not found:
             return None
-        _, key, chosen = min(found, key=lambda item: item[0])
+        # The sink hardly changes the order of the schedules, so only the best are tried with the smaller one.
+        found = [allocated((replace(grid, sink=min(_SINKS)), recents)) for _, (grid, recents), _ in found] + found
+        _, key, chosen = min(found, key=itemgetter(0))
         return _policy(self._layout, *key, [own.choice for own in chosen])
 
-    def _schedules(self, ages: int) -> Iterator[tuple[Schedule, tuple[int, ...]]]:
+    def _schedules(self, ages: int) -> Iterator[_Ages]:
         oldest = self._gradients.longest // 4  # a later age could not be checked
-        for grid, sink, recents in product(self._grids, _SINKS, product(*(_FIRST_AGES, _SECOND_AGES)[:ages])):
+        for grid, recents in product(self._grids, product(*(_FIRST_AGES, _SECOND_AGES)[:ages])):
             if recents[-1] <= oldest and (ages == 1 or 4 * recents[0] <= recents[1]):
-                yield replace(grid, sink=sink), recents
+                yield replace(grid, sink=max(_SINKS)), recents
 
     def _options(self, schedule: Schedule, recents: tuple[int, ...], layer: Layer) -> list[Option[Choice]]:
         keys, values = (self._group_options(schedule, recents, layer, kind) for kind in KINDS)
@@ -89,23 +93,23 @@ class Designer:
         group = HeadGroup(layer, kind, tuple(range(layer.kv_heads)), ())
         options = [option(self._counter.group_bytes(schedule, group, [])[0], 0.0, Exact())]
         grids = BY_TOKEN, replace(schedule, sink=1)
-        offers = [offer for offer in self._offers[layer.index, kind] if offer.candidate.grid in grids]
+        offers = [offer for offer in self._offers[layer.index, kind] if offer.grid in grids]
         reached = [recent for recent in recents if layer.window is None or recent < layer.window]
         if not (offers and reached):
             return options
         staged = replace(group, stages=tuple(Stage(0, recent, Exact()) for recent in reached))
         exact, *stored = self._counter.group_bytes(schedule, staged, [1] * len(reached))  # so `stored` counts tokens
-        by_age = []
-        for recent in reached:
-            weights = self._gradients.age_weights(schedule, recent)
-            priced = [Option(o.token_bytes, float(o.kl[schedule.sink] @ weights), o.candidate.codec) for o in offers]
-            by_age.append(front(priced))
-        for young in by_age[0]:
-            options.append(option(exact + sum(stored) * young.size, young.kl, young.choice))
-            for old in by_age[1] if len(reached) > 1 else ():
-                if old.size < young.size:
-                    size = exact + stored[0] * young.size + stored[1] * old.size
-                    options.append(option(size, young.kl + old.kl, young.choice, old.choice))
+        sizes, by_age = np.array([o.token_bytes for o in offers]), np.array([o.kl[schedule.sink] for o in offers])
+        kls = [by_age @ self._gradients.age_weights(schedule, recent) for recent in reached]
+        young = old = np.array(front_indices(sizes, kls[0]))
+        if len(reached) > 1:  # a page may also keep its first codec
+            later = np.array(front_indices(sizes, kls[1]))
+            first, second = (sizes[later] < sizes[young, None]).nonzero()
+            young, old = np.append(young, young[first]), np.append(old, later[second])
+        size = exact + stored[0] * sizes[young] + sum(stored[1:]) * sizes[old]
+        kl = kls[0][young] + np.where(young == old, 0, kls[-1][old])
+        for at in front_indices(size, kl):
+            options.append(option(size[at], kl[at], offers[young[at]].codec, offers[old[at]].codec))
         return front(options)
 
 

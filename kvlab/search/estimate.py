@@ -8,21 +8,25 @@ repeat from token to token, none of the signal.
 from torch import Tensor
 
 from kvlab.cache.tables import LayerSample
+from kvlab.numerics.casts import in_float64
 from kvlab.policies.plan import HeadGroup
 
 
 def error_products(group: HeadGroup, sample: LayerSample, start: int, decoded: Tensor) -> Tensor:
-    """`g . e` for each head and token, `[heads, tokens]`, where `decoded` stands in for the tokens from `start` on."""
+    """`g . e`, `[ages, heads, tokens]`, where `decoded` stands in for the tokens from `start` on."""
     assert sample.k_gradient is not None and sample.v_gradient is not None
-    span, products = slice(start, start + decoded.shape[2]), decoded.new_zeros(decoded.shape[1:3])
+    span, products = (
+        slice(start, start + decoded.shape[2]),
+        decoded.new_zeros(len(sample.k_gradient), *decoded.shape[1:3]),
+    )
     for kind, x, gradient in (("K", sample.k, sample.k_gradient), ("V", sample.v, sample.v_gradient)):
         if kind in group.kinds:
             heads = slice(None) if len(group.heads) == x.shape[1] else list(group.heads)
-            x, gradient = (each[0, heads, span].to(decoded) for each in (x, gradient))
-            products += (group.only(kind, decoded[0]) - x).mul_(gradient).sum(-1)
+            x, gradient = (each[:, heads, span].to(decoded) for each in (x, gradient))
+            products += ((group.only(kind, decoded) - x) * gradient).sum(-1)
     return products
 
 
 def cost(products: Tensor) -> Tensor:
     """The KL, summed over the scored positions, that each of the `products` stands for."""
-    return products.cpu().double().square() / 2
+    return in_float64(products).square() / 2

@@ -1,5 +1,6 @@
 """The codecs that a search may choose from, and a quick look that drops the hopeless ones."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -13,7 +14,7 @@ from kvlab.layout import KINDS, Layer, Layout
 from kvlab.policies.plan import HeadGroup, Plan, Stage
 from kvlab.policies.policy import Policy
 from kvlab.policies.schedule import Schedule
-from kvlab.search.pricing import Pricer
+from kvlab.search.pricing import Pricer, Query
 
 GroupKind = Literal["K", "V", "KV"]
 
@@ -41,6 +42,9 @@ class Candidate:
         if not self.codec.traits.spans_tokens:
             return BY_TOKEN
         return SHORT_PAGES if isinstance(self.codec, TransformEntropy) else LONG_PAGES
+
+    def query(self, layer: Layer) -> Query:
+        return Query.of(self.group(layer), self.codec, self.grid)
 
     def serves(self, layout: Layout, layer: Layer) -> bool:
         group, plan = self.group(layer), Plan(Policy(page_size=self.grid.unit), layout, {})
@@ -88,13 +92,12 @@ def screen(pricer: Pricer, menu: Sequence[Candidate]) -> list[Candidate]:
     shapes = {replace(layer, index=0): layer for layer in reversed(layout.cached)}.values()
     weights = pricer.gradients.age_weights(BY_TOKEN, _SCREENED_AGE)
     hopeful: set[Candidate] = set()
-    for layer in {*spaced, *shapes}:
-        costs = {}  # bytes and KL per value
-        for candidate in menu:
-            if candidate.serves(layout, layer):
-                group = candidate.group(layer)
-                price, values = pricer.price(group, candidate.codec, candidate.grid), layer.kv_heads * group.channels
-                costs[candidate] = price.token_bytes / values, float(price.by_age(1) @ weights) / values
+    served = [(layer, own) for layer in {*spaced, *shapes} for own in menu if own.serves(layout, layer)]
+    by_layer: dict[Layer, dict[Candidate, tuple[float, float]]] = defaultdict(dict)  # bytes and KL per value
+    for (layer, candidate), price in zip(served, pricer.prices([own.query(at) for at, own in served]), strict=True):
+        values = layer.kv_heads * candidate.group(layer).channels
+        by_layer[layer][candidate] = price.token_bytes / values, float(price.by_age(1) @ weights) / values
+    for costs in by_layer.values():
         for candidate, (size, kl) in costs.items():
             if not any(_HOPELESS * less < kl for less in _rival_kls(candidate, size, costs)):
                 hopeful.add(candidate)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from kvlab.attention.readers import read_exact
 from kvlab.cache.accounting import Ledger
 from kvlab.data.windows import Corpus, Window
 from kvlab.files.disk import hash_json
@@ -12,7 +11,7 @@ from kvlab.measure.recall import Recall
 from kvlab.policies.plan import Plan
 from kvlab.policies.registry import policy_spec
 from kvlab.search.gradients import CalibrationGradients
-from kvlab.search.pricing import Pricer
+from kvlab.search.pricing import Pricer, by_code_lengths
 
 
 class Study:
@@ -24,17 +23,19 @@ class Study:
         model.check_head()
         seed = context.settings.calibration.seed
         gradients = CalibrationGradients.gather(model, fitting, checking, seed, bool(corpus.mixed))
-        self.pricer = Pricer(model.layout, gradients, model.device)
+        self.pricer = Pricer(model.layout, gradients)
         self.quick = self.pricer.on_one_window()
         self._checking = Corpus(tuple(checking), "")
-        self._hidden = [model.hidden(window.ids[None], read_exact)[0].cpu() for window in checking]
         self._trials: dict[str, tuple[float, Ledger]] = {}
         self._drops: dict[tuple[Recall, str], float] = {}
 
     def trial(self, context: Context, plan: Plan) -> tuple[float, Ledger]:
         key = hash_json(policy_spec(plan.policy))
         if key not in self._trials:
-            tokens, ledger = measure_drift(context.model, plan, self._checking, self._hidden.__getitem__)
+            checks = self.pricer.gradients.checking
+            tokens, ledger = measure_drift(
+                context.model, by_code_lengths(plan), self._checking, lambda number: checks[number].hidden.load()
+            )
             self._trials[key] = float(tokens["kl"].mean()), ledger
         return self._trials[key]
 

@@ -31,7 +31,7 @@ def selector(family="llama", quiet_values=False):
     if quiet_values:
         hf.model.layers[1].self_attn.o_proj.weight *= 0.01
     model, checking = Model(hf), Corpus(tuple(WINDOWS[1:]), "")
-    pricer = Pricer(model.layout, CalibrationGradients.gather(model, WINDOWS[:1], checking.windows, 0), model.device)
+    pricer = Pricer(model.layout, CalibrationGradients.gather(model, WINDOWS[:1], checking.windows, 0))
     hidden = [model.hidden(window.ids[None], read_exact)[0] for window in checking.windows]
 
     def trial(plan):
@@ -67,7 +67,7 @@ def test_one_backward_pass_gives_the_gradients_of_each_age_alone(schedule):
 )
 def test_estimates_foretell_a_forward_pass(family, options):
     own = selector(family)
-    (guess,) = own.enter([UniformPolicy(k=Uniform(bits=5), v=Uniform(bits=6), **options)])
+    (guess,) = own.estimated(own.enter([UniformPolicy(k=Uniform(bits=5), v=Uniform(bits=6), **options)]))
     kl, ledger = own.trial(guess.plan)
     assert guess.bits == pytest.approx(ledger.bits_per_value)
     assert guess.estimated_kl == pytest.approx(kl, rel=0.35)

@@ -10,7 +10,7 @@ from torch import Tensor
 from kvlab.codecs.base import Coded, Parts, Sample, Site, Traits
 from kvlab.codecs.formats.bit_packed import BitPacked
 from kvlab.errors import InputError, require
-from kvlab.numerics.casts import saturate
+from kvlab.numerics.casts import in_float64, saturate
 from kvlab.numerics.lloyd import nearest_level
 
 _BINS = 2**14
@@ -43,9 +43,9 @@ class NonUniform(BitPacked):
         if gradients is None:
             raise InputError("nuq was calibrated without gradients. Set fisher=false.")
         # An error in the unit range grows by the radius.
-        weights = gradients.cpu().double() * (metadata["radii"].cpu() if metadata else 1)
-        heads = zip(values.cpu().unbind(1), weights.square().unbind(1), strict=True)
-        levels = [_k_means(x.double().flatten().numpy(), w.flatten().numpy(), self.bits) for x, w in heads]
+        weights = in_float64(gradients) * (in_float64(metadata["radii"]) if metadata else 1)
+        by_head = (x.transpose(0, 1).flatten(1) for x in (in_float64(values), weights.square_()))
+        levels = [_k_means(mass, moment, self.bits) for mass, moment in _histograms(*by_head).cpu().numpy()]
         tables = {"levels": torch.tensor(np.stack(levels), dtype=torch.float32).to(values.device)}
         if self.scale == "none":
             tables["limits"] = torch.stack([values.amin((0, 2, 3)), values.amax((0, 2, 3))], -1).float()
@@ -80,24 +80,30 @@ class NonUniform(BitPacked):
         return site.tables["levels"].to(site.dtype).expand(site.shape[0], -1, -1)
 
 
-def _k_means(values: np.ndarray, weights: np.ndarray, bits: int) -> np.ndarray:
-    """Rising levels of least weighted squared error. Lloyd's steps run on a histogram, whatever the sample's size."""
-    low, high = values.min(), values.max()
-    if low == high:
-        return np.full(2**bits, low)
+def _histograms(values: Tensor, weights: Tensor) -> Tensor:
+    """Of rows `[heads, count]`: each bin's weight, and its sum of weighted values, as `[heads, 2, bins]`."""
+    low, high, mean = values.amin(1, keepdim=True), values.amax(1, keepdim=True), weights.mean(1, keepdim=True)
     # A trace of equal weight settles the levels where the gradients are all zero.
-    weights = weights / weights.mean() + 1e-9 if weights.any() else np.ones_like(weights)
-    bins = np.minimum(((values - low) / (high - low) * _BINS).astype(np.int64), _BINS - 1)
-    mass, moment = np.bincount(bins, weights), np.bincount(bins, weights * values)
+    weights = (weights / mean.where(mean > 0, 1)).add_(1e-9)
+    bins = (values - low).div_(high - low).nan_to_num_(0).mul_(_BINS).long().clamp_max_(_BINS - 1)
+    sums = (values.new_zeros(len(values), _BINS).scatter_add_(1, bins, x) for x in (weights, weights * values))
+    return torch.stack(list(sums), 1)
+
+
+def _k_means(mass: np.ndarray, moment: np.ndarray, bits: int) -> np.ndarray:
+    """Rising levels of least weighted squared error. Lloyd's steps run on a histogram, whatever the sample's size."""
     mass, moment = mass[mass > 0], moment[mass > 0]
     points = moment / mass
+    if len(points) == 1:
+        return points.repeat(2**bits)
     # The best levels are about as dense as the cube root of the density (Panter and Dite, 1951).
     spread = np.cumsum(np.cbrt(mass * np.gradient(points) ** 2))
     levels = np.interp((np.arange(2**bits) + 0.5) / 2**bits * spread[-1], spread, points)
+    sums = np.pad([mass, moment], ((0, 0), (0, 1)))  # the last cells may be empty, and start past the end
     for _ in range(_LLOYD_STEPS):
-        cells = np.searchsorted((levels[1:] + levels[:-1]) / 2, points)
-        held, total = np.bincount(cells, mass, 2**bits), np.bincount(cells, moment, 2**bits)
-        moved = np.sort(np.divide(total, held, out=levels.copy(), where=held > 0))
+        edges = np.concatenate([[0], points.searchsorted((levels[1:] + levels[:-1]) / 2, "right"), [len(points)]])
+        held, total = np.add.reduceat(sums, edges[:-1], 1)
+        moved = np.sort(np.divide(total, held, out=levels.copy(), where=edges[1:] > edges[:-1]))
         if np.array_equal(moved, levels):
             break
         levels = moved

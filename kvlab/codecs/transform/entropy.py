@@ -8,16 +8,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvlab.codecs.base import Coded, Parts, Sample, Site, Traits, page_bytes
-from kvlab.codecs.transform.whitening import TINY, Whitened, by_block, by_page
+from kvlab.codecs.base import Coded, Parts, Site, Traits, page_bytes
+from kvlab.codecs.transform.whitening import TINY, Batches, Moments, Whitened, by_block, by_page
 from kvlab.errors import require
-from kvlab.numerics.casts import saturate
-from kvlab.numerics.entropy import CLASSES, CLASSES_PER_OCTAVE, UNIT_CLASS, PageCoder
+from kvlab.numerics.casts import in_float64, saturate
+from kvlab.numerics.entropy import CLASSES, CLASSES_PER_OCTAVE, UNIT_CLASS, PageCoder, code_lengths, stream_bytes
+from kvlab.numerics.floats import constant
 
 # A level makes the step finer by one class, so a token's step lies between 4 and 1/8 times `step`.
 _LEVELS, _PLAIN_LEVEL = 16, 6
 _TICKS = 16  # to a class, in the table of spreads
 _RIDGE = 100.0
+_COUNT_BYTES = 4  # a page's entry in `words`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,14 +43,20 @@ class TransformEntropy(Whitened):
     def traits(self) -> Traits:
         return replace(super().traits, spans_tokens=True, fixed_rate=False)
 
-    def fit_tables(self, sample: Sample, site: Site) -> dict[str, Tensor]:
-        fitted = self.fit_basis(sample, site)
-        ticks = (fitted.spread.log2() * CLASSES_PER_OCTAVE * _TICKS).round().to(torch.int16)
-        tables = {**fitted.tables, "ticks": ticks}
-        if not self.adaptive:
-            return tables
-        features = _features(fitted.coefficients, ticks).double()
-        sensitivity = fitted.gradients.double().square().mean(-1, keepdim=True).clamp_min(TINY)
+    def fit_moments(self, moments: Moments, batches: Batches, site: Site) -> dict[str, Tensor]:
+        tables, spread = self.fit_basis(moments, site)
+        tables["ticks"] = (spread.log2() * CLASSES_PER_OCTAVE * _TICKS).round().to(torch.int16)
+        return tables | {"heed": self._fit_sensitivity(tables, batches)} if self.adaptive else tables
+
+    def _fit_sensitivity(self, tables: dict[str, Tensor], batches: Batches) -> Tensor:
+        """The weights with which `_features` predict the logarithm of a token's squared gradient."""
+        known, wanted = [], []
+        for sample, site in batches:
+            assert sample.gradients is not None
+            own = replace(site, tables={name: table.to(site.device) for name, table in tables.items()})
+            known.append(_features(self.analyse(sample.values, own), own.tables["ticks"]))
+            wanted.append(in_float64(self.coefficient_gradients(sample.gradients, own)).square().mean(-1, keepdim=True))
+        features, sensitivity = in_float64(torch.cat(known, 1)), torch.cat(wanted, 1).clamp_min(TINY)
         # The floor spends the fit on telling sensitive tokens from the rest, not on ranking the others.
         target = (sensitivity + 0.1 * sensitivity.mean(1, keepdim=True)).log()
         ridge = _RIDGE * torch.eye(features.shape[-1], dtype=torch.float64, device=features.device)
@@ -56,15 +64,15 @@ class TransformEntropy(Whitened):
         weights = torch.cholesky_solve(features.mT @ (target - target.mean(1, True)), root)
         # With this constant, the error that tokens suffer, weighted by their sensitivity, is that of `step`.
         weights[:, -1:] += (sensitivity / (features @ weights).exp()).mean(1, keepdim=True).log()
-        return {**tables, "heed": weights.float()}
+        return weights.float()
 
     def encode(self, x: Tensor, site: Site) -> Parts:
-        return self._write(*self._quantize(x, site), site)
+        return self._write(*self._quantize(self.analyse(x, site), site), site)
 
     def decode(self, parts: Parts, site: Site) -> Tensor:
         (blocks, width), tokens = self.blocks(site), site.shape[2]
         words, stops = parts["payload"].cpu().numpy().view(np.uint32), parts["words"].flatten().cumsum(0).tolist()
-        coder, plain = PageCoder(_LEVELS), self._plain_classes(site)
+        coder, plain = PageCoder(_LEVELS), self._plain_classes(site).cpu().numpy()
         levels = np.full((len(stops), 1, blocks, tokens, 1), _PLAIN_LEVEL, np.int32)
         codes = np.empty((len(stops), 1, blocks, tokens, width), np.float32)
         for page, (start, stop) in enumerate(zip([0, *stops], stops, strict=False)):
@@ -78,16 +86,23 @@ class TransformEntropy(Whitened):
         return {"payload": parts["words"]}
 
     def round_trip(self, x: Tensor, site: Site) -> Coded:
-        codes, levels = self._quantize(x, site)
+        codes, levels = self._quantize(self.analyse(x, site), site)
         return Coded(self._restore(site, codes, levels), *page_bytes(self, self._write(codes, levels, site), site))
 
-    def _steps(self, levels: Tensor, site: Site) -> Tensor:
-        steps = [self.step * 2 ** ((_PLAIN_LEVEL - level) / CLASSES_PER_OCTAVE) for level in range(_LEVELS)]
-        return torch.tensor(steps, dtype=site.dtype, device=site.device)[levels]
+    def rounded(self, y: Tensor, site: Site) -> tuple[Tensor, Tensor]:
+        """The bytes are those that the code lengths foretell."""
+        codes, levels = self._quantize(y, site)
+        classes = (self._plain_classes(site) + levels).clamp_(0, CLASSES - 1)
+        bits = code_lengths(codes, classes).sum(-1) + self.adaptive * math.log2(_LEVELS)
+        size = stream_bytes(bits.sum(0).view(site.positions.shape).sum(1)) + _COUNT_BYTES
+        return codes.to(site.dtype) * self._steps(levels, site), size
 
-    def _quantize(self, x: Tensor, site: Site) -> tuple[Tensor, Tensor]:
+    def _steps(self, levels: Tensor, site: Site) -> Tensor:
+        steps = tuple(self.step * 2 ** ((_PLAIN_LEVEL - level) / CLASSES_PER_OCTAVE) for level in range(_LEVELS))
+        return constant(steps, site.device, site.dtype)[levels]
+
+    def _quantize(self, y: Tensor, site: Site) -> tuple[Tensor, Tensor]:
         """Codes as float32, `[blocks, pages * tokens, width]`, and levels, `[blocks, pages * tokens, 1]`."""
-        y = self.analyse(x, site)
         levels = torch.full_like(y[..., :1], _PLAIN_LEVEL)
         if self.adaptive:
             log_sensitivity = _features(y, site.tables["ticks"]) @ site.tables["heed"].to(site.dtype)
@@ -98,14 +113,13 @@ class TransformEntropy(Whitened):
     def _restore(self, site: Site, codes: Tensor, levels: Tensor) -> Tensor:
         return self.synthesise(codes.to(site.dtype) * self._steps(levels, site), site)
 
-    def _plain_classes(self, site: Site) -> NDArray[np.int32]:
+    def _plain_classes(self, site: Site) -> Tensor:
         """`[blocks, 1, width]`: each coefficient's class at level 0. Only integers decide it."""
-        ticks = site.tables["ticks"].cpu().numpy().astype(np.int32)[:, None]
-        ticks -= round(math.log2(self.step) * CLASSES_PER_OCTAVE * _TICKS)
+        ticks = site.tables["ticks"].int()[:, None] - round(math.log2(self.step) * CLASSES_PER_OCTAVE * _TICKS)
         return (ticks + _TICKS // 2) // _TICKS + UNIT_CLASS - _PLAIN_LEVEL
 
     def _write(self, codes: Tensor, levels: Tensor, site: Site) -> Parts:
-        coder, plain = PageCoder(_LEVELS), self._plain_classes(site)
+        coder, plain = PageCoder(_LEVELS), self._plain_classes(site).cpu().numpy()
         pages = zip(*(by_page(part.detach(), site).cpu().numpy() for part in (codes, levels)), strict=True)
         streams = [
             coder.write(own.ravel()[: own.size * self.adaptive], numbers.ravel(), _classes(plain, own))

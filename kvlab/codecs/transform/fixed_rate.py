@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvlab.codecs.base import Coded, Parts, Sample, Site
-from kvlab.codecs.transform.whitening import Whitened, by_block, by_page
+from kvlab.codecs.base import Coded, Parts, Site
+from kvlab.codecs.transform.whitening import Batches, Moments, Whitened, by_block, by_page
 from kvlab.errors import require
 from kvlab.numerics.casts import saturate
 from kvlab.numerics.floats import constant
@@ -49,15 +49,15 @@ class Transform(Whitened):
             f"{self.bits:g} bits leave a block of {width} channels no room for codes. Raise bits or escape_every.",
         )
 
-    def fit_tables(self, sample: Sample, site: Site) -> dict[str, Tensor]:
-        fitted = self.fit_basis(sample, site, favour_sensitive=True)
-        returns = fitted.spread[..., None].double().square() * -fitted.spread.new_tensor(_ERRORS).diff()
+    def fit_moments(self, moments: Moments, batches: Batches, site: Site) -> dict[str, Tensor]:
+        tables, spread = self.fit_basis(moments, site, favour_sensitive=True)
+        returns = spread[..., None].double().square() * -spread.new_tensor(_ERRORS).diff()
         # The order in which coefficients get their bits, so that one set of tables serves every rate.
         bit_priority = returns.flatten(1).argsort(descending=True, stable=True).argsort().view(returns.shape)
-        return {**fitted.tables, "spread": fitted.spread, "turns": bit_priority.to(torch.int16)}
+        return {**tables, "spread": spread, "turns": bit_priority.to(torch.int16)}
 
     def encode(self, x: Tensor, site: Site) -> Parts:
-        codes, gains, places, escapes = self._quantize(x, site)
+        codes, gains, places, escapes = self._quantize(self.analyse(x, site), site)
         _, byte, shift = self._fields(codes.shape, site)
         shifted = codes.int() << shift
         packed = shifted.new_zeros(*codes.shape[:2], self._code_bytes(site) + 2)
@@ -71,13 +71,20 @@ class Transform(Whitened):
         packed = pad(payload.int(), (0, 2))
         widths, byte, shift = self._fields((*packed.shape[:2], -1), site)
         codes = ((packed.gather(2, byte) | packed.gather(2, byte + 1) << 8) >> shift) & ((1 << widths) - 1)
-        return self._restore(site, codes.to(site.dtype), *rest)
+        return self.synthesise(self._restore(site, codes.to(site.dtype), *rest), site)
 
     def round_trip(self, x: Tensor, site: Site) -> Coded:
         pages, heads, tokens, _ = site.shape
         each = torch.full((pages, heads), self.blocks(site)[0] * tokens / heads, device=site.device)
-        values = self._restore(site, *self._quantize(x, site))
+        values = self.synthesise(self.rounded(self.analyse(x, site), site)[0], site)
         return Coded(values, each * self._code_bytes(site), each * (1 + _ESCAPE_BYTES * self._escapes(site)))
+
+    def rounded(self, y: Tensor, site: Site) -> tuple[Tensor, Tensor]:
+        (pages, tokens), block_bytes = (
+            site.positions.shape,
+            self._code_bytes(site) + 1 + _ESCAPE_BYTES * self._escapes(site),
+        )
+        return self._restore(site, *self._quantize(y, site)), y.new_full((pages,), len(y) * tokens * block_bytes)
 
     def _escapes(self, site: Site) -> int:
         return -(-self.blocks(site)[1] // self.escape_every) if self.escape_every else 0
@@ -102,8 +109,8 @@ class Transform(Whitened):
         steps = constant(_WIDE_STEPS, site.device, site.dtype)
         return gain * (spread * steps[widths]), (1 << widths).to(site.dtype) / 2, gain * spread[..., :1]
 
-    def _quantize(self, x: Tensor, site: Site) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        y, coded = self.analyse(x, site), self._widths(site) > 0
+    def _quantize(self, y: Tensor, site: Site) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        coded = self._widths(site) > 0
         energy = (y * (coded / site.tables["spread"][:, None].to(site.dtype))).square().sum(-1, keepdim=True)
         octaves = (energy / coded.sum(-1, keepdim=True)).log2() / 2
         gains = (octaves * _GAINS_PER_OCTAVE + _UNIT_GAIN).round().clamp(0, 255).to(torch.uint8)
@@ -116,4 +123,4 @@ class Transform(Whitened):
     def _restore(self, site: Site, codes: Tensor, gains: Tensor, places: Tensor, escapes: Tensor) -> Tensor:
         step, half, unit = self._grid(gains, site)
         y = (codes + 0.5 - half) * step
-        return self.synthesise(y.scatter_add(2, places.long(), escapes.to(site.dtype) * unit), site)
+        return y.scatter_add(2, places.long(), escapes.to(site.dtype) * unit)

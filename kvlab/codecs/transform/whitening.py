@@ -5,28 +5,49 @@ and `G = L L^T` the second moment of its gradients, the coefficients are `(x - m
 `L^T C L`. An error `e` in them then adds about `|e|^2 / 2` nats to each later token's KL, in every layer alike.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from kvlab.codecs.base import Codec, Sample, Site, Traits
 from kvlab.errors import require
-from kvlab.numerics.casts import has_float64
+from kvlab.numerics.casts import in_float64
 from kvlab.numerics.rope import Rope
 
 TINY = 1e-24
 
 
-@dataclass(frozen=True)
-class Fitted:
-    """A basis, and the calibration sample as it looks in that basis."""
+Batches = Iterable[tuple[Sample, Site]]
 
-    tables: dict[str, Tensor]
-    spread: Tensor  # [blocks, width], each coefficient's standard deviation, largest first
-    coefficients: Tensor  # [blocks, tokens, width]
-    gradients: Tensor  # [blocks, tokens, width], with respect to the coefficients
+
+class Moments:
+    """All that a basis needs of any number of tokens: sums over them, kept on their device."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self.sums: dict[str, Tensor] = {}
+        self.origin = torch.zeros(0)  # near the mean, so that the sums of squares lose no digits to it
+
+    def add(self, x: Tensor, g: Tensor) -> None:
+        """Count values and their gradients, `[blocks, tokens, width]`."""
+        if not self.tokens:
+            self.origin = x.mean(1, keepdim=True)
+        x, size = x - self.origin, g.norm(dim=-1, keepdim=True).clamp_min(TINY**0.5)
+        # A few tokens carry most of the gradient. Damping them keeps their directions from passing for everyone's.
+        damped, weighted = g / size.sqrt(), x * size
+        own = {
+            "size": size.sum(1, keepdim=True),
+            "size_square": size.square().sum(1, keepdim=True),
+            "fisher": damped.mT @ damped,
+            "x": x.sum(1, keepdim=True),
+            "x_square": x.mT @ x,
+            "weighted": weighted.sum(1, keepdim=True),
+            "weighted_square": weighted.mT @ x,
+        }
+        self.sums = {name: total + self.sums.get(name, 0) for name, total in own.items()}
+        self.tokens += x.shape[1]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +76,8 @@ class Whitened(Codec):
 
     def analyse(self, x: Tensor, site: Site) -> Tensor:
         """Pages to coefficients, `[blocks, pages * tokens, width]`."""
-        return _coefficients(self._to_blocks(x, site), site.tables)
+        mean, scale, forward = (site.tables[name].to(x.dtype) for name in ("mean", "scale", "forward"))
+        return (self._to_blocks(x, site) - mean) * scale @ forward
 
     def synthesise(self, y: Tensor, site: Site) -> Tensor:
         """Coefficients to pages."""
@@ -64,35 +86,49 @@ class Whitened(Codec):
         x = (y.contiguous() @ inverse / scale + mean).transpose(0, 1).reshape(pages, tokens, heads, channels)
         return (site.rope or Rope()).apply(x.transpose(1, 2), site.positions)
 
-    def fit(self, sample: Sample, site: Site) -> dict[str, Tensor]:
-        """`fit_tables`, which needs float64, on the CPU if the device has none."""
-        device = site.device if has_float64(site.device) else torch.device("cpu")
-        moved = Sample(sample.values.to(device), None if sample.gradients is None else sample.gradients.to(device))
-        tables = self.fit_tables(moved, replace(site, positions=site.positions.to(device)))
-        return {name: table.to(site.device) for name, table in tables.items()}
+    def coefficient_gradients(self, gradients: Tensor, site: Site) -> Tensor:
+        """Gradients with respect to pages, as those with respect to their coefficients."""
+        scale, inverse = (site.tables[name].to(gradients.dtype) for name in ("scale", "inverse"))
+        return self._to_blocks(gradients, site) / scale @ inverse.mT
 
-    def fit_tables(self, sample: Sample, site: Site) -> dict[str, Tensor]:
+    def rounded(self, y: Tensor, site: Site) -> tuple[Tensor, Tensor]:
+        """Coefficients as they would be decoded, and the bytes that each page would take. Nothing is written."""
         raise NotImplementedError
 
-    def fit_basis(self, sample: Sample, site: Site, *, favour_sensitive: bool = False) -> Fitted:
-        """With `favour_sensitive`, tokens count in the covariance by the size of their gradient."""
+    def accumulate(self, moments: Moments, sample: Sample, site: Site) -> None:
         require(sample.gradients is not None, f"{self.mode} is fitted on gradients, so it needs a model.")
         assert sample.gradients is not None
-        x, g = self._to_blocks(sample.values, site), self._to_blocks(sample.gradients, site)
-        tokens, width = x.shape[1:]
-        size = g.norm(dim=-1, keepdim=True).clamp_min(TINY**0.5)
-        # A few tokens carry most of the gradient. Damping them keeps their directions from passing for everyone's.
-        damped = g * (size.square().mean(1, keepdim=True) / size.mean(1, keepdim=True) / size).sqrt()
-        fisher = (damped.mT @ damped).double() / tokens
+        moments.add(self._to_blocks(sample.values, site), self._to_blocks(sample.gradients, site))
+
+    def fit(self, sample: Sample, site: Site) -> dict[str, Tensor]:
+        self.accumulate(moments := Moments(), sample, site)
+        return {
+            name: table.to(site.device) for name, table in self.fit_moments(moments, [(sample, site)], site).items()
+        }
+
+    def fit_moments(self, moments: Moments, batches: Batches, site: Site) -> dict[str, Tensor]:
+        """The tables. `batches` are some of the same tokens, for what can only be fitted once the basis is known."""
+        raise NotImplementedError
+
+    def fit_basis(
+        self, moments: Moments, site: Site, *, favour_sensitive: bool = False
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """A basis, and each coefficient's standard deviation, `[blocks, width]`, largest first.
+
+        With `favour_sensitive`, tokens count in the covariance by the size of their gradient.
+        """
+        sums = {name: in_float64(total) for name, total in moments.sums.items()}
+        tokens, width = moments.tokens, moments.origin.shape[-1]
+        fisher = sums["fisher"] * (sums["size_square"] / sums["size"] / tokens)
         diagonal = _even_over_pairs(fisher.diagonal(dim1=1, dim2=2), site)
         diagonal = diagonal.maximum(1e-6 * diagonal.mean(1, keepdim=True)).clamp_min(TINY)
         scarcity = width / (width + tokens)
         fisher = fisher.lerp(diagonal.diag_embed(), 0.1 + 0.9 * scarcity)
 
-        weight = size / size.mean(1, keepdim=True) if favour_sensitive else torch.ones_like(size)
-        mean = (weight * x).mean(1, keepdim=True).float()
-        centred = (x - mean) * weight.sqrt()
-        covariance = (centred.mT @ centred).double() / tokens
+        name, weight = ("weighted", sums["size"]) if favour_sensitive else ("x", tokens)
+        shift = sums[name] / weight
+        mean = (in_float64(moments.origin) + shift).float()
+        covariance = sums[f"{name}_square"] / weight - shift.mT @ shift
         covariance = covariance.lerp(covariance.diagonal(dim1=1, dim2=2).diag_embed(), 0.01 + 0.25 * scarcity)
 
         # With each channel scaled to unit gradient the matrices are well conditioned, so 16 bits hold them.
@@ -103,8 +139,7 @@ class Whitened(Codec):
         # One block at a time: after torch.set_num_threads(n) with n > 1, a batched LU on a CPU fails or hangs in MKL.
         inverse = torch.stack([torch.linalg.inv(block) for block in forward.double()]).half()
         tables = {"mean": mean, "scale": scale.float(), "forward": forward, "inverse": inverse}
-        spread = variances.flip(-1).clamp_min(TINY).sqrt().float()
-        return Fitted(tables, spread, _coefficients(x, tables), g / scale.to(g.dtype) @ inverse.to(g.dtype).mT)
+        return tables, variances.flip(-1).clamp_min(TINY).sqrt().float()
 
     def _to_blocks(self, x: Tensor, site: Site) -> Tensor:
         x = (site.rope or Rope()).undo(x, site.positions)
@@ -118,11 +153,6 @@ def by_page(y: Tensor, site: Site) -> Tensor:
 
 def by_block(part: Tensor) -> Tensor:
     return part[:, 0].transpose(0, 1).flatten(1, 2)
-
-
-def _coefficients(x: Tensor, tables: Mapping[str, Tensor]) -> Tensor:
-    mean, scale, forward = (tables[name].to(x.dtype) for name in ("mean", "scale", "forward"))
-    return (x - mean) * scale @ forward
 
 
 def _even_over_pairs(diagonal: Tensor, site: Site) -> Tensor:

@@ -1,0 +1,112 @@
+"""Exact attention whose backward pass also says how much of each token's gradient comes through reads at an age."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvlab.attention.scoring import Scoring, grouped_matmul
+from kvlab.attention.visibility import AgeRange
+from kvlab.numerics.casts import working_dtype
+from kvlab.policies.schedule import Schedule
+
+_CPU_BLOCK, _GPU_BLOCK, _MOST_SCORES = 64, 1024, 2**25
+
+
+def attend_by_age(
+    q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, ages: Sequence[AgeRange], probes: Sequence[Tensor]
+) -> Tensor:
+    """The attention of a whole sequence, `[1, heads, tokens, channels]`.
+
+    `probes` are zeros, `[ages, heads, tokens, channels]`, one for `k` and one for `v`. Each row gets the gradient that
+    flows through the reads in that range of `ages`.
+    """
+    keys, values = scoring.expand(q, k.detach() + probes[0].to(k.device), v.detach() + probes[1].to(v.device))
+    output: Tensor = _Attention.apply(q, *scoring.expand(q, k, v), keys, values, scoring, ages)
+    return output
+
+
+class _Attention(torch.autograd.Function):
+    """The weights are worked out again on the way back, once for all ages, so none is held between the two ways."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, _k: Tensor, _v: Tensor, scoring: Scoring, ages: Sequence[AgeRange]
+    ) -> Tensor:
+        dtype = q.dtype
+        q, k, v = (x.to(working_dtype(dtype)).contiguous() for x in (q, k, v))
+        blocks = _blocks(q, k, scoring, ages[0])
+        output = torch.cat([grouped_matmul(weights, v[:, :, seen]) for _, seen, weights, _ in blocks], 2)
+        ctx.save_for_backward(*(x.to(dtype) for x in (q, k, v, output)))
+        ctx.scoring, ctx.ages = scoring, ages
+        return output.to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, pull: Tensor) -> tuple[Tensor | None, ...]:
+        dtype, scoring, ages = pull.dtype, ctx.scoring, ctx.ages
+        q, k, v, output, pull = (x.to(working_dtype(dtype)) for x in (*ctx.saved_tensors, pull))
+        mean = (pull * output).sum(-1, keepdim=True)
+        # Row 0 is the whole gradient, and the others are those of the ages.
+        of_q, of_k, of_v = torch.empty_like(q), *(x.new_zeros(1 + len(ages), *x.shape[1:]) for x in (k, v))
+        for rows, seen, weights, slope in _blocks(q, k, scoring, ages[0]):
+            own = pull[:, :, rows]
+            of_scores = grouped_matmul(own, v[:, :, seen].mT).sub_(mean[:, :, rows]).mul_(weights)
+            if slope is not None:
+                of_scores *= slope
+            of_q[:, :, rows] = grouped_matmul(of_scores, k[:, :, seen])
+            _add_by_age(of_k, of_scores, q[:, :, rows], rows, seen, ages)
+            _add_by_age(of_v, weights, own, rows, seen, ages)
+        of_q, of_k, of_v = (of_q * scoring.scale).to(dtype), (of_k * scoring.scale).to(dtype), of_v.to(dtype)
+        return of_q, of_k[:1], of_v[:1], of_k[1:], of_v[1:], None, None
+
+
+def _blocks(
+    q: Tensor, k: Tensor, scoring: Scoring, like: AgeRange
+) -> Iterator[tuple[slice, slice, Tensor, Tensor | None]]:
+    """Each block's queries, the tokens that they see, their weights, and the slope of the soft cap if there is one."""
+    visible, (_, heads, count, _) = AgeRange(Schedule(), like.reach), q.shape
+    size = max(1, min(_CPU_BLOCK if q.is_cpu else _GPU_BLOCK, _MOST_SCORES // (heads * count)))
+    for first in range(0, count, size):
+        rows = slice(first, min(first + size, count))
+        seen = _columns(visible, rows)
+        scores = scoring.scores(q[:, :, rows], k[:, :, seen])
+        slope = None if scoring.softcap is None else 1 - (scores / scoring.softcap).square()
+        for columns, mask in _partial(visible, rows, q.device):
+            _part(scores, -1, columns, seen).masked_fill_(~mask, -torch.inf)
+        weights = scores.softmax(-1) if scoring.sinks is None else scoring.log_weights(scores)[..., :-1].exp()
+        yield rows, seen, weights, slope
+
+
+def _add_by_age(total: Tensor, shares: Tensor, x: Tensor, rows: slice, seen: slice, ages: Sequence[AgeRange]) -> None:
+    """Give each token its `shares`, `[1, query_heads, queries, tokens]`, of the queries' `x`."""
+    heads = total.shape[1]
+    x = x.reshape(heads, -1, x.shape[-1])
+
+    def summed(own: Tensor) -> Tensor:
+        return own.reshape(heads, x.shape[1], -1).mT @ x
+
+    whole = summed(shares)
+    total[0, :, seen] += whole
+    for row, age in zip(total[1:], ages, strict=True):
+        # Most tokens are of this age for all of the block's queries, or for none.
+        shared = slice(age.span(rows.stop)[0], age.span(rows.start + 1)[1])
+        if shared.start < shared.stop:
+            row[:, shared] += _part(whole, 1, shared, seen)
+        for columns, mask in _partial(age, rows, x.device):
+            row[:, columns] += summed(_part(shares, -1, columns, seen) * mask)
+
+
+def _columns(ages: AgeRange, rows: slice) -> slice:
+    return slice(ages.span(rows.start + 1)[0], ages.span(rows.stop)[1])
+
+
+def _partial(ages: AgeRange, rows: slice, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
+    lengths = torch.arange(rows.start + 1, rows.stop + 1, device=device)
+    for start, stop in ages.partial_columns(rows.start + 1, rows.stop):
+        yield slice(start, stop), ages.mask(lengths, start, stop)
+
+
+def _part(x: Tensor, axis: int, columns: slice, seen: slice) -> Tensor:
+    """Of `x`, whose `axis` holds the tokens `seen`."""
+    return x.narrow(axis, columns.start - seen.start, columns.stop - columns.start)
