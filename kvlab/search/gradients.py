@@ -12,7 +12,6 @@ from typing import Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from kvlab.attention.readers import read_exact
 from kvlab.cache.tables import LayerSample, group_sample
@@ -22,7 +21,6 @@ from kvlab.data.windows import Window
 from kvlab.files.spill import Spilled, SpillFile
 from kvlab.layout import Layout
 from kvlab.measure.progress import progress
-from kvlab.measure.reference import watch
 from kvlab.models.gradients import backward_pass
 from kvlab.models.model import Model
 from kvlab.policies.plan import HeadGroup, Plan, Stage
@@ -45,9 +43,7 @@ class SpilledLayers(Mapping[int, LayerSample]):
 
     def __init__(self, file: SpillFile, layers: Layers, device: torch.device) -> None:
         self._device = device
-        self._layers = {
-            index: [file.put(x) for x in vars(sample).values() if x is not None] for index, sample in layers.items()
-        }
+        self._layers = {index: [file.put(x) for x in vars(sample).values()] for index, sample in layers.items()}
 
     def __getitem__(self, index: int) -> LayerSample:
         return LayerSample(*(x.load().to(self._device) for x in self._layers[index]))
@@ -73,7 +69,6 @@ class CalibrationGradients:
     moments: Mapping[int, Moments]  # by layer, of all fitting windows
     fitting: Sequence[Layers]  # evenly spaced fitting windows, of `_SAMPLE_TOKENS` at most
     checking: Sequence[Check]
-    pricing: Sequence[Check]  # every second one, from the longest down: those that have gradients
     ages: tuple[int, ...]
 
     @classmethod
@@ -84,9 +79,7 @@ class CalibrationGradients:
         ages = tuple(age for age in _AGES if 2 * age < longest)
         windows, sampled, file = [*fitting, *checking], _sampled(fitting), SpillFile()
         moments = {layer.index: Moments() for layer in model.layout.cached if layer.rope is not None}
-        priced = sorted(range(len(checking)), key=lambda number: -len(checking[number].ids))[::2]
         kept, checks = [], []
-        layers: Layers
         for number, window in enumerate(progress(windows, "calibrating")):
             draw = seed * len(windows) + number
             if number < len(fitting):
@@ -96,10 +89,12 @@ class CalibrationGradients:
                 if number in sampled:
                     kept.append(SpilledLayers(file, layers, model.device))
             else:
-                hidden, layers = _check(model, window, draw, ages if number - len(fitting) in priced else (), copying)
+                hidden, layers = backward_pass(model, window.ids, draw, ages, window.scored, copying=copying)
+                if copying:  # that pass saw other tokens
+                    hidden = model.hidden(window.ids[None], read_exact)[0]
                 checks.append(Check(window, file.put(hidden), SpilledLayers(file, layers, model.device)))
             del hidden, layers
-        return cls(moments, kept, checks, [checks[number] for number in priced], ages)
+        return cls(moments, kept, checks, ages)
 
     @property
     def longest(self) -> int:
@@ -108,8 +103,7 @@ class CalibrationGradients:
 
     @property
     def scored(self) -> int:
-        """The positions behind a price."""
-        return sum(len(check.window.scored) for check in self.pricing)
+        return sum(len(check.window.scored) for check in self.checking)
 
     def age_weights(self, schedule: Schedule, recent: int) -> NDArray[np.float64]:
         """`[ages]`: the mix of measured ages that stands for `recent`. A page's first token waits for its last."""
@@ -120,17 +114,6 @@ class CalibrationGradients:
 def _age_weights(ages: tuple[int, ...], unit: int, recent: int) -> NDArray[np.float64]:
     waits, known = np.log1p(recent + np.arange(unit)), np.log1p(ages)
     return np.array([np.interp(waits, known, own).mean() for own in np.eye(len(known))])
-
-
-def _check(model: Model, window: Window, seed: int, ages: Sequence[int], copying: bool) -> tuple[Tensor, Layers]:
-    """A checking window's hidden states and its layers, which without `ages` have no gradients."""
-    if not ages:
-        cached: dict[int, LayerSample] = {}
-        hidden = watch(model, window.ids, lambda layer, q, k, v, _: cached.update({layer.index: LayerSample(k, v)}))
-        return hidden, {layer.index: cached[layer.index] for layer in model.layout.cached}
-    hidden, layers = backward_pass(model, window.ids, seed, ages, window.scored, copying=copying)
-    # With copies, that pass saw other tokens.
-    return model.hidden(window.ids[None], read_exact)[0] if copying else hidden, layers
 
 
 def _sampled(windows: Sequence[Window]) -> set[int]:

@@ -86,9 +86,9 @@ class Pricer:
 
     def on_one_window(self) -> "Pricer":
         """A quicker and noisier pricer with the same tables."""
-        first = self.gradients.pricing[:1]
-        quick = Pricer(self.layout, replace(self.gradients, pricing=first), self._tables)
-        return quick if len(self.gradients.pricing) > 1 else self
+        longest = max(self.gradients.checking, key=lambda check: len(check.window.ids))
+        quick = Pricer(self.layout, replace(self.gradients, checking=[longest]), self._tables)
+        return quick if len(self.gradients.checking) > 1 else self
 
     def prices(self, queries: Sequence[Query]) -> list[Price]:
         """Ask for many at once: each layer is read once for all of them."""
@@ -154,7 +154,7 @@ class Pricer:
         kls: dict[Query, Tensor] = {}
         sizes: dict[Query, Any] = defaultdict(float)
         counts: dict[Query, int] = defaultdict(int)
-        for check in gradients.pricing:
+        for check in gradients.checking:
             sample = check.layers[index]
             for plan, own in plans:
                 measure = _at_each_rate if type(own[0].codec) in _TRANSFORMS else _round_trip

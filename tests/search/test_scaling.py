@@ -75,7 +75,7 @@ def test_memory_does_not_grow_with_the_calibration_windows(monkeypatch):
     model, peaks = Model(tiny_model().requires_grad_(False)), []
     ids = torch.randint(256, (16, 64), generator=torch.Generator().manual_seed(0))
     windows = [text_window(own.tolist(), None, None) for own in ids]
-    for fitting, checking in ((2, 4), (8, 8)):
+    for fitting, checking in ((2, 2), (10, 6)):
         with PeakBytes() as gathering:
             gradients = CalibrationGradients.gather(model, windows[:fitting], windows[-checking:], 0)
             held = gathering.held
@@ -113,7 +113,7 @@ def test_a_price_from_coefficients_is_that_of_the_real_bytes(codec):
     query = Candidate(codec, "KV").query(pricer.layout.cached[1])
     (price,), plan = pricer.prices([query]), pricer.fitted(query.plan(pricer.layout))
     group, size, tokens, kl = next(plan.all_groups()), 0, 0, 0
-    for sample in (check.layers[1] for check in pricer.gradients.pricing):
+    for sample in (check.layers[1] for check in pricer.gradients.checking):
         (coded,) = store(plan, group, group.gather(sample.k, sample.v))
         size, tokens = size + (coded.payload_bytes + coded.metadata_bytes).sum().item(), tokens + coded.values.shape[2]
         kl += cost(error_products(group, sample, 1, coded.values).sum(1)).sum(1) / pricer.gradients.scored
