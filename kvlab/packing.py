@@ -45,9 +45,13 @@ class PrefixCodec:
             )
         return cls(Packer(tables, embeddings if loaded else embeddings.read(torch.float32)), config, devices)
 
-    def pack(self, cache: Any, token_ids: Any, base: bytes | None = None) -> bytes:
-        """`cache`, which is left as it is, has seen just `token_ids`. `base` is an earlier packing of their start."""
-        return self.packer.pack(read_cache(cache, token_ids, self.packer.layers), base)
+    def pack(self, cache: Any, token_ids: Any, base: bytes | None = None, recode: bool = False) -> bytes:
+        """`cache`, which is left as it is, has seen just `token_ids`.
+
+        `base` is an earlier packing of their start, whose tokens keep their codes. With `recode`, each is coded once
+        more, in fewer bytes, when it leaves the last 256.
+        """
+        return self.packer.pack(read_cache(cache, token_ids, self.packer.layers), base, recode)
 
     def unpack(
         self, data: bytes, tokens: int | None = None, compute: torch.dtype = torch.float32
@@ -60,9 +64,9 @@ class PrefixCodec:
         """Those of a packed prefix, `[tokens]`, without unpacking it."""
         return torch.from_numpy(self.packer.open(data).ids)
 
-    def pack_slot(self, slot: bytes, base: bytes | None = None) -> bytes:
+    def pack_slot(self, slot: bytes, base: bytes | None = None, recode: bool = False) -> bytes:
         """Pack the contents of a file that llama-server saved."""
-        return self.packer.pack(read_slot(slot, self.packer.layers, self._interleaved), base)
+        return self.packer.pack(read_slot(slot, self.packer.layers, self._interleaved), base, recode)
 
     def unpack_slot(self, data: bytes, tokens: int | None = None) -> bytes:
         """The contents of a file that llama-server can restore."""

@@ -17,10 +17,12 @@ from kvlab.files.disk import hash_json
 from kvlab.measure.context import Context
 from kvlab.measure.drift import by_window, drift_rows
 from kvlab.measure.progress import progress
+from kvlab.measure.tasks import lookup_table
 from kvlab.models.identity import layer_devices
 from kvlab.models.prefixes import prefill, prefix_gradients, resume
-from kvlab.prefix.codec import Packer, Prefix
+from kvlab.prefix.codec import Packer, Prefix, Tables
 from kvlab.prefix.fit import Sample
+from kvlab.tasks.needles import Prompt
 
 T = TypeVar("T")
 CONTINUATION = 128
@@ -47,10 +49,6 @@ class Method:
     unpack: Callable[[Any], Prefix]
     timed: bool = True
 
-    @classmethod
-    def of(cls, packer: Packer) -> "Method":
-        return cls(packer.pack, len, packer.unpack)
-
 
 class Prefixes:
     """The model's prefixes and gradients, each computed once for a sweep and kept on disk."""
@@ -72,6 +70,14 @@ class Prefixes:
                 self._samples[key] = Sample.write(self.folder / key, model.layout.cached, prefix, gradients)
         return [self._samples[key] for key in keys]
 
+    @property
+    def embeddings(self) -> Tensor:
+        return self._context.model.hf.get_input_embeddings().weight
+
+    def method(self, tables: Tables) -> Method:
+        packer = Packer(tables, self.embeddings)
+        return Method(packer.pack, len, packer.unpack)
+
     def bits(self, method: Method, trials: Sequence[Trial]) -> float:
         prefixes = (self._exact(trial)[0] for trial in trials)
         sizes, values = zip(*((method.size(method.pack(each)), _values(each)) for each in prefixes), strict=True)
@@ -90,6 +96,11 @@ class Prefixes:
             hidden, targets = self._follow(restored, trial), window.ids[window.scored + 1]
             drift.append(drift_rows(window.scored, targets, reference.to(hidden.device), hidden, model.logits))
         return pd.DataFrame(rows), by_window(drift)
+
+    def lookups(self, method: Method, prompts: Sequence[Prompt]) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The tables `prefixes` and `tasks`. A document is packed before its questions are seen."""
+        sizes, drift = self.measure(method, [Trial(prompt.window, prompt.document) for prompt in prompts])
+        return sizes, lookup_table(self._context, prompts, drift)
 
     @property
     def _devices(self) -> dict[int, torch.device]:

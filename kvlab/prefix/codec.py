@@ -23,6 +23,7 @@ from kvlab.prefix.layers import Inputs, LayerTables, from_vectors, held, source_
 from kvlab.prefix.rans import Block, Coder
 
 FORMAT_VERSION = "1"
+YOUNG = 256  # the last tokens of a prefix, whose steps are far finer than an old token needs
 
 
 @dataclass(frozen=True)
@@ -102,14 +103,15 @@ class Packer:
         self._own = [own.to(embeddings.device) for own in tables.layers]
 
     @torch.no_grad()
-    def pack(self, prefix: Prefix, base: bytes | None = None) -> bytes:
-        """The tokens that `base` holds keep their codes, so they gain no error."""
+    def pack(self, prefix: Prefix, base: bytes | None = None, recode: bool = False) -> bytes:
+        """The tokens of `base` keep their codes. With `recode`, those that have since ceased to be young do not."""
         ids, tokens = prefix.ids.cpu(), len(prefix.ids)
         self._check_ids(ids)
         old = None if base is None else self.open(base)
-        start = 1 if old is None else len(old.ids)
+        known = 1 if old is None else len(old.ids)
+        start = max(known - YOUNG, 1) if recode else known
         require(
-            old is None or np.array_equal(ids[:start], old.ids),
+            old is None or np.array_equal(ids[:known], old.ids),
             "These tokens do not begin with those of `base`. Pack them without it.",
         )
         blocks: list[Block] = []
@@ -124,8 +126,12 @@ class Packer:
             first = self._first_token(prefix)
         else:
             first = self._first_vectors(old)
-            pairs = zip(self._blocks(old, start), blocks, self._coded(tokens), strict=True)
-            blocks = [_joined(earlier, later, count) for earlier, later, count in pairs]
+            places = torch.arange(tokens)
+            fresh = (places >= known) | ((places >= start) & (places < tokens - YOUNG))
+            pairs = zip(self._blocks(old, known), blocks, self._coded(tokens), strict=True)
+            blocks = [
+                _joined(earlier, later, tokens - known, fresh[tokens - count :]) for earlier, later, count in pairs
+            ]
         kept = [x for layer, x in zip(self.layers, first, strict=True) if held(layer, tokens) == tokens]
         streams, dtype = self.tables.coder.encode(blocks, tokens - 1), prefix.layers[0][0].dtype
         exact = torch.cat([first[0][:0], *kept])
@@ -215,7 +221,8 @@ class Packer:
         return list(packed.first.split(sizes))
 
 
-def _joined(earlier: Block, later: Block, count: int) -> Block:
-    """The last `count` tokens of the two."""
+def _joined(earlier: Block, later: Block, added: int, fresh: Tensor) -> Block:
+    """The last tokens: from `later` where `fresh`, and else from `earlier`, which ends `added` tokens sooner."""
+    columns = torch.arange(-len(fresh), 0) + torch.where(fresh, 0, added - len(later.levels))
     pairs = zip(vars(earlier).values(), vars(later).values(), strict=True)
-    return Block(*(x[..., x.shape[-1] - count :] for x in (torch.cat([a.to(b.device), b], -1) for a, b in pairs)))
+    return Block(*(torch.cat([a.to(b.device), b], -1)[..., columns] for a, b in pairs))

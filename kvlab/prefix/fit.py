@@ -20,7 +20,8 @@ from kvlab.prefix.layers import UNIT_CLASS, Inputs, LayerTables, source_of, to_v
 # A weaker ridge lets a decoder's rounding grow from layer to layer. Few tokens for their features need a stronger one.
 _RIDGE, _SCARCE_RIDGE, _CLUE_RIDGE = 1e-3, 0.03, 1e-4
 _PRIOR = 50  # symbols of a Student's t that each class starts with
-_TINY = 1e-24
+_HEADROOM = 8  # a token of mean sensitivity gets the middle level, and a step finer than the plain one by its root
+_LEAST_FLOOR, _TINY = 1e-5, 1e-24
 
 
 @dataclass(frozen=True)
@@ -148,19 +149,20 @@ def _with_sensitivity(tables: LayerTables, windows: _LayerSamples) -> LayerTable
     """With the linear model of a token's squared gradient, from which it gets its step."""
     powers = [window.gradient.square().sum(1) for window in windows]
     powers = list((torch.cat(powers) / torch.cat(powers).mean().clamp_min(_TINY)).split(list(map(len, powers))))
-    gram, rests = torch.zeros((), dtype=torch.float64), []
+    # The floor spends the fit on telling sensitive tokens from the rest, not on ranking the others. It is the median,
+    # since in many layers the last few tokens make up nearly all of the mean.
+    gram, rests, floor = torch.zeros((), dtype=torch.float64), [], torch.cat(powers).median().clamp_min(_LEAST_FLOOR)
     for window, power in zip(windows, powers, strict=True):
         clues = tables.clues(window.x, tables.coefficients(window.x, tables.guess(window.inputs)))
         rests.append(clues[:, len(tables.mean) :].clone())
-        # The floor spends the fit on telling sensitive tokens from the rest, not on ranking the others.
-        joined = torch.cat([clues, (power[:, None] + 0.1).log()], 1)
+        joined = torch.cat([clues, (power[:, None] + floor).log()], 1)
         gram = gram + (joined.T @ joined).cpu().double()
     ridge = max(_CLUE_RIDGE, _SCARCE_RIDGE * len(gram) / float(gram[-2, -2]) / 10)
     weights = _solve(gram[:-1, :-1], gram[:-1, -1], ridge).float().to(tables.mean.device)
-    # With this constant, the error that tokens suffer, weighted by their sensitivity, is that of the step.
+    # With this constant, the error that tokens suffer, weighted by their sensitivity, is the same in all layers.
     pairs = zip(windows, rests, strict=True)
     logs = torch.cat([torch.cat([window.x - tables.mean, rest], 1) @ weights for window, rest in pairs])
-    weights[-1] += (torch.cat(powers) / logs.exp()).mean().clamp_min(_TINY).log()
+    weights[-1] += (_HEADROOM * torch.cat(powers) / logs.exp()).mean().clamp_min(_TINY).log()
     return replace(tables, sensitivity=weights)
 
 

@@ -18,7 +18,9 @@ from kvlab.prefix.rans import LEVELS, Block
 # A level makes a token's step finer by half an octave, and a gain makes its expected spread wider by as much.
 PLAIN_LEVEL, PLAIN_GAIN = 5, 4
 UNIT_CLASS = 12  # of a spread of one step; a class is a quarter of an octave
-_ROUND_UP = 0.4  # below a half, which widens the zone that rounds to zero
+# Rounding away from zero costs bits, and more where codes are rare. It starts this far past the half at a spread of 1.
+_DEAD_ZONE, _WIDEST_ZONE = 0.08, 0.45
+_LEAST_GAIN = 0.5  # in squared steps: what a token's codes must save to pay for its level and gain
 _AGE_KNOTS = 7
 _LARGEST_CODE = 2**15 - 1
 
@@ -90,9 +92,13 @@ class LayerTables:
             (finest >= 0).all(), "The cache holds NaN, inf or values far beyond those that its codec was fitted on."
         )
         levels = levels.clamp(0, LEVELS - 1).minimum(finest)
-        codes = (y.abs() / self._steps(levels)).add_(_ROUND_UP).floor_().mul_(y.sign())
         leading = (y / self.spread)[:, : -(-len(self.spread) // 2)]
-        gains = leading.square().mean(1).add(1e-9).log2().round() + PLAIN_GAIN
+        gains, steps = leading.square().mean(1).add(1e-9).log2().round() + PLAIN_GAIN, self._steps(levels)
+        zones = (_DEAD_ZONE * steps * ((PLAIN_GAIN - gains[:, None]) / 2).exp2() / self.spread).clamp_max_(_WIDEST_ZONE)
+        sizes = y.abs().div_(steps)
+        codes = (sizes - zones).round_()
+        worth = (codes * (2 * sizes - codes)).sum(1) > _LEAST_GAIN
+        codes, levels, gains = codes.mul_(y.sign()).mul_(worth[:, None]), levels * worth, gains * worth
         # A token's gain rises until no code of 2 or more is left out.
         needed = ((codes.abs() > 1) * (-self.base).clamp_min(0)).amax(1).div(2).ceil() - levels
         levels, gains = (each.clamp(0, LEVELS - 1).to(torch.int8) for each in (levels, gains.maximum(needed)))

@@ -16,24 +16,19 @@ from kvlab.measure.logits import summarize_tokens
 from kvlab.measure.outcome import Outcome, protocol_columns
 from kvlab.measure.prefix_rivals import Components, as_file, lossless
 from kvlab.measure.prefixes import Method, Prefixes, Trial
-from kvlab.measure.recall import MOST_SAMPLES, Recall, Use, choosing_loss
-from kvlab.measure.tasks import lookup_table
-from kvlab.models.prefixes import origin_of
+from kvlab.measure.recall import MOST_SAMPLES, Recall
 from kvlab.models.replying import check_going_on
 from kvlab.options import Positive, Whole
 from kvlab.policies.plan import make_plan
 from kvlab.policies.policy import Policy
 from kvlab.policies.registry import policy_spec
-from kvlab.prefix.codec import Packer, Tables
-from kvlab.prefix.fit import Sample, fit
+from kvlab.prefix.fit import Sample
 from kvlab.results.answers import summarize_answers
+from kvlab.search.prefix import BUDGETS, fit_to_budget
 from kvlab.search.steps import find_step
 from kvlab.search.study import split_windows
 
 _SHORTEST_WINDOW = 32
-_FIRST_STEP, _ROUGH_SAMPLES = 0.2, 3
-# For a budget: the share kept back for other text, how it moves with the step, and how near to it is near enough.
-_BUDGETS = {"bits": (0.02, -1.0, 0.02), "kl": (0.1, 1.7, 0.1), "task_drop": (0.1, 1.7, 0.3)}
 _NEARER = "Calibrate on more text, or on text more like it."
 _TIMES = ["pack_seconds", "unpack_seconds", "prefill_seconds"]
 
@@ -85,9 +80,9 @@ class PrefixRunner(Runner):
         prefixes = Prefixes(context)
         fitting, checking = ([Trial.of_text(window) for window in part] for part in split_windows(corpus))
         samples = prefixes.samples(fitting, settings.calibration.seed, bool(settings.calibration.mix))
-        tables = self._fit(context, prefixes, samples, checking)
+        tables = fit_to_budget(context, samples, checking, self._recall(context), name, limit)
         tables.save(path := context.scratch / "prefix.safetensors")
-        codec = Method.of(Packer(tables, _embeddings(context)))
+        codec = prefixes.method(tables)
         own = self._measure(context, prefixes, codec, tables.nbytes)
         bits, remarks, rivals = own.summary["bits_per_value"], list(own.summary["remarks"]), []
         measured = bits if name == "bits" else own.summary[name]
@@ -108,35 +103,13 @@ class PrefixRunner(Runner):
 
     @property
     def _budget(self) -> tuple[str, float]:
-        return next((name, limit) for name in _BUDGETS if (limit := getattr(self, name)))
+        return next((name, limit) for name in BUDGETS if (limit := getattr(self, name)))
 
     def _calibrating(self, context: Context) -> Context:
         return context.with_mix(window=context.settings.data.window)
 
     def _recall(self, context: Context) -> Recall:
         return Recall.usual(context, self.task_samples)
-
-    def _lookups(self, context: Context, prefixes: Prefixes, method: Method, use: Use) -> tuple[pd.DataFrame, ...]:
-        """The tables `prefixes` and `tasks`. A document is packed before its questions are seen."""
-        prompts = self._recall(context).prompts(context, use)
-        sizes, drift = prefixes.measure(method, [Trial(prompt.window, prompt.document) for prompt in prompts])
-        return sizes, lookup_table(context, prompts, drift)
-
-    def _fit(self, context: Context, prefixes: Prefixes, samples: list[Sample], checking: list[Trial]) -> Tables:
-        """A rough fit on a few windows finds about the right step, and the whole fit is made at that."""
-        (name, limit), step, embeddings = self._budget, _FIRST_STEP, _embeddings(context)
-        margin, slope, close = _BUDGETS[name]
-
-        def measure(step: float) -> float:
-            method = Method.of(Packer(tables.with_step(step), embeddings))
-            if name == "task_drop":
-                return choosing_loss(self._lookups(context, prefixes, method, "choosing")[1])
-            return prefixes.bits(method, checking) if self.bits else prefixes.measure(method, checking)[1]["kl"].mean()
-
-        for part, near in ((samples[::-1][:: -(-len(samples) // _ROUGH_SAMPLES)], 0.3), (samples, close)):
-            tables = fit(origin_of(context.model), embeddings, part, step, context.scratch)
-            step = find_step(measure, (1 - margin) * limit, step, slope, near, rounds=6)
-        return tables.with_step(step)
 
     def _rivals(
         self,
@@ -177,14 +150,10 @@ class PrefixRunner(Runner):
         )
         tables = {"tokens": token_table(drift, context.tokenizer), "prefixes": sizes}
         if self.task_samples:
-            sizes, tables["tasks"] = self._lookups(context, prefixes, method, "scored")
+            sizes, tables["tasks"] = prefixes.lookups(method, self._recall(context).prompts(context, "scored"))
             scores = summarize_answers(tables["tasks"])
             summary |= scores | {"task_bits": _bits(sizes), "remarks": summary["remarks"] + scores["remarks"]}
         return Outcome(summary, tables)
-
-
-def _embeddings(context: Context) -> Any:
-    return context.model.hf.get_input_embeddings().weight
 
 
 def _bits(sizes: pd.DataFrame) -> float:
