@@ -114,24 +114,23 @@ class Packer:
             old is None or np.array_equal(ids[:known], old.ids),
             "These tokens do not begin with those of `base`. Pack them without it.",
         )
-        blocks: list[Block] = []
+        places, blocks = torch.arange(tokens), list[Block]()
+        recoded = (places >= start) & (places < min(known, tokens - YOUNG))
+        ages = tokens - places + YOUNG * recoded  # these are coded for the last time, and will grow older
 
         def code(number: int, guess: Tensor) -> Block:
             k, v = (x[:, x.shape[1] - len(guess) :].to(guess.device) for x in prefix.layers[number])
-            blocks.append(self._own[number].quantize(to_vectors(self.layers[number], k, v, tokens), guess))
+            x = to_vectors(self.layers[number], k, v, tokens)
+            blocks.append(self._own[number].quantize(x, guess, ages[tokens - len(x) :]))
             return blocks[-1]
 
         self._chain(ids, start, torch.float32, code, lambda number, x: None)
         if old is None:
             first = self._first_token(prefix)
         else:
-            first = self._first_vectors(old)
-            places = torch.arange(tokens)
-            fresh = (places >= known) | ((places >= start) & (places < tokens - YOUNG))
+            first, fresh = self._first_vectors(old), recoded | (places >= known)
             pairs = zip(self._blocks(old, known), blocks, self._coded(tokens), strict=True)
-            blocks = [
-                _joined(earlier, later, tokens - known, fresh[tokens - count :]) for earlier, later, count in pairs
-            ]
+            blocks = [_joined(before, new, tokens - known, fresh[tokens - count :]) for before, new, count in pairs]
         kept = [x for layer, x in zip(self.layers, first, strict=True) if held(layer, tokens) == tokens]
         streams, dtype = self.tables.coder.encode(blocks, tokens - 1), prefix.layers[0][0].dtype
         exact = torch.cat([first[0][:0], *kept])

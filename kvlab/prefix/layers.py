@@ -77,16 +77,17 @@ class LayerTables:
     def coefficients(self, x: Tensor, guess: Tensor) -> Tensor:
         return linear(x - self.mean - guess, self.forward)
 
-    def clues(self, x: Tensor, y: Tensor) -> Tensor:
-        """Features that predict the gradient of a prefix's last tokens: their vectors, surprise and age."""
-        ages = torch.arange(len(x), 0, -1, device=x.device).log()[:, None] - torch.arange(_AGE_KNOTS, device=x.device)
+    def clues(self, x: Tensor, y: Tensor, ages: Tensor | None = None) -> Tensor:
+        """Features that predict a token's gradient: its vector, surprise and age. By default the last has age 1."""
+        ages = torch.arange(len(x), 0, -1) if ages is None else ages
+        hinges = (ages.log()[:, None] - torch.arange(_AGE_KNOTS)).relu().to(x.device)
         surprise = (y / self.spread).square().mean(1, keepdim=True).add(1e-3).log()
-        return torch.cat([x - self.mean, surprise, ages.relu(), torch.ones_like(surprise)], 1)
+        return torch.cat([x - self.mean, surprise, hinges, torch.ones_like(surprise)], 1)
 
-    def quantize(self, x: Tensor, guess: Tensor) -> Block:
-        """`x`, `[tokens, width]`, ends with the prefix's last token."""
+    def quantize(self, x: Tensor, guess: Tensor, ages: Tensor | None = None) -> Block:
+        """`x` is `[tokens, width]`."""
         y = self.coefficients(x, guess)
-        levels = (self.clues(x, y) @ self.sensitivity / math.log(2)).round() + PLAIN_LEVEL
+        levels = (self.clues(x, y, ages) @ self.sensitivity / math.log(2)).round() + PLAIN_LEVEL
         finest = (2 * (_LARGEST_CODE * self.step / y.abs().amax(1)).log2()).floor() + PLAIN_LEVEL
         require(
             (finest >= 0).all(), "The cache holds NaN, inf or values far beyond those that its codec was fitted on."

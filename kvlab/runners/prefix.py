@@ -26,7 +26,7 @@ from kvlab.prefix.fit import Sample
 from kvlab.results.answers import summarize_answers
 from kvlab.search.prefix import BUDGETS, fit_to_budget
 from kvlab.search.steps import find_step
-from kvlab.search.study import split_windows
+from kvlab.search.study import check_split, split_windows
 
 _SHORTEST_WINDOW = 32
 _NEARER = "Calibrate on more text, or on text more like it."
@@ -54,11 +54,7 @@ class PrefixRunner(Runner):
     def prepare(self, context: Context) -> Mapping[str, Any]:
         context = self._calibrating(context)
         hashes, corpus = context.input_hashes(), context.calibration_corpus
-        require(
-            len(corpus.windows) - corpus.mixed >= 2,
-            "A prefix codec needs two calibration windows or more, to fit on some and check on others. "
-            "Raise calibration.windows, or give calibration.path a longer text.",
-        )
+        check_split(corpus, "A prefix codec")
         require(
             min(len(window.ids) for window in (*corpus.windows, *context.corpus.windows)) >= _SHORTEST_WINDOW,
             f"A prefix codec needs windows and conversations of {_SHORTEST_WINDOW} tokens or more.",

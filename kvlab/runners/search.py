@@ -34,7 +34,7 @@ from kvlab.search.budget import BitCounter, Target
 from kvlab.search.design import Designer
 from kvlab.search.menu import candidates, entropy_codecs, fixed_codecs, screen
 from kvlab.search.selector import Entry, Selector
-from kvlab.search.study import Study, split_windows
+from kvlab.search.study import Study, check_split, split_windows
 from kvlab.search.summary import comparison, entry_table, notes
 from kvlab.tasks.needles import MAX_LENGTH
 
@@ -86,11 +86,7 @@ class Search(Runner):
             context.check_length(self._recall(context).length, "search.task_length")
             replace(self._recall(context), samples=1).prompts(context, "scored")
         require("logits" in context.settings.measures, "A search is judged by KL. Add logits to measures.")
-        require(
-            len(corpus.windows) - corpus.mixed >= 2,
-            "A search needs two calibration windows or more, to fit on some and check on others. "
-            "Raise calibration.windows, or give calibration.path a longer text.",
-        )
+        check_split(corpus, "A search")
         require(
             all(
                 max(len(window.ids) for window in part) >= _SHORTEST_WINDOW

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from kvlab.cache.accounting import Ledger
 from kvlab.data.windows import Corpus, Window
+from kvlab.errors import require
 from kvlab.files.disk import hash_json
 from kvlab.measure.context import Context
 from kvlab.measure.drift import measure_drift
@@ -44,6 +45,14 @@ class Study:
         if key not in self._drops:
             self._drops[key] = recall.held_out_drop(context, plan)
         return self._drops[key]
+
+
+def check_split(corpus: Corpus, user: str) -> None:
+    require(
+        len(corpus.windows) - corpus.mixed >= 2,
+        f"{user} needs two calibration windows or more, to fit on some and check on others. "
+        "Raise calibration.windows, or give calibration.path a longer text.",
+    )
 
 
 def split_windows(corpus: Corpus) -> tuple[Sequence[Window], Sequence[Window]]:
