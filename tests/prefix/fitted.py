@@ -18,7 +18,7 @@ from tests.models.oracle import tokens
 FOLDER = tempfile.TemporaryDirectory()
 
 
-def fit_codec(hf, path, step=0.02):
+def fit_codec(hf, path, step=0.056):
     model, samples = Model(hf.requires_grad_(False)), []
     for number, ids in enumerate(tokens(272, seed=5, batch=4)):
         prefix = prefill(model, ids[:256])
@@ -30,7 +30,7 @@ def fit_codec(hf, path, step=0.02):
 
 @cache
 @torch.no_grad()
-def fitted(family="llama", step=0.02):
+def fitted(family="llama", step=0.056):
     """The model, its codec, and the codec's file."""
     hf = tiny_model(family)
     path = fit_codec(hf, Path(FOLDER.name) / f"{family}{step}.safetensors", step)

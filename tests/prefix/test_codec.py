@@ -37,7 +37,7 @@ def test_the_model_goes_on_from_an_unpacked_cache_as_from_its_own(family, length
 
 def test_a_finer_step_takes_more_bytes_and_leaves_less_error():
     hf, coarse, _ = fitted()
-    exact, fine = run(hf, IDS)[1], fitted("llama", 0.002)[1]
+    exact, fine = run(hf, IDS)[1], fitted("llama", 0.0056)[1]
     (small, large) = (codec.pack(exact, IDS) for codec in (coarse, fine))
     errors = [
         error(held(codec.unpack(data)[0])[-1], held(exact)[-1]) for codec, data in ((coarse, small), (fine, large))
@@ -121,7 +121,7 @@ def test_another_codecs_bytes_and_damaged_ones_are_refused(tmp_path):
         with pytest.raises(kvlab.InputError, match=words):
             codec.unpack(given)
     with pytest.raises(kvlab.InputError, match="another codec"):
-        fitted("llama", 0.002)[1].unpack(data)
+        fitted("llama", 0.0056)[1].unpack(data)
     (tmp_path / "codec").write_bytes(path.read_bytes()[:-1] + b"\x55")
     with pytest.raises(kvlab.InputError, match="checksum"):
         kvlab.PrefixCodec.load(tmp_path / "codec", fitted()[0])

@@ -17,6 +17,8 @@ from safetensors.torch import load_file
 
 import kvlab
 from kvlab import slots
+from kvlab.data.public import builtin_text
+from kvlab.models.loading.source import ModelSource
 from kvlab.prefix.slots import read_slot, write_slot
 from tests.checkpoints.models import tiny
 from tests.prefix.fitted import error, held, run
@@ -25,6 +27,8 @@ from tests.runners.test_weights import saved
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests/fixtures/prefixes/v1"
 CODEC, IDS = FIXTURES / "prefix.safetensors", [7 * at * at % 251 for at in range(60)]
+
+needs_server = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server")
 
 
 @cache
@@ -40,6 +44,13 @@ def model():
 def gguf_file(folder):
     runpy.run_path(ROOT / "scripts/write_gguf.py")["write_gguf"](saved(model(), folder), folder / "m.gguf", "gpt-2")
     return folder / "m.gguf"
+
+
+def fit_on(gguf, *options):
+    least = ("data.windows=1", "calibration.windows=2", "prefix.task_samples=0", "prefix.rivals=false")
+    with torch.enable_grad():
+        kvlab.run("runner=prefix", "model=hf", f"model.name={gguf}", *least, *options, f"out={gguf.parent / 'codec'}")
+    return kvlab.PrefixCodec.load(gguf.parent / "codec/prefix.safetensors", gguf)
 
 
 @contextmanager
@@ -112,7 +123,17 @@ def test_the_example_reuses_and_extends_a_stored_document(tmp_path, capsys):
     assert (none, again, whole) == (0, short, [long, long])
 
 
-@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server")
+@pytest.mark.usefixtures("no_plots")
+def test_a_codec_fitted_on_the_gguf_file_packs_the_recorded_slot(tmp_path):
+    gguf, slot = gguf_file(tmp_path), (FIXTURES / "slot.bin").read_bytes()
+    codec = fit_on(gguf, "prefix.bits=4", "data.window=64")
+    ours, theirs = (
+        read_slot(data, codec.packer.layers, True) for data in (codec.unpack_slot(codec.pack_slot(slot)), slot)
+    )
+    assert 0 < error(ours.layers[-1][1], theirs.layers[-1][1]) < 0.5
+
+
+@needs_server
 @pytest.mark.parametrize("options", [(), ("-np", "2")], ids=["one stream", "two streams"])
 def test_a_restarted_server_reuses_the_tokens_of_a_packed_slot(tmp_path, options):
     gguf, complete = gguf_file(tmp_path), runpy.run_path(ROOT / "examples/prefix_llama_server.py")["complete"]
@@ -122,3 +143,29 @@ def test_a_restarted_server_reuses_the_tokens_of_a_packed_slot(tmp_path, options
             reply = complete(url, tmp_path / "slot", codec, kvlab.PrefixStore(tmp_path, codec), IDS[:length], 1)
         reused.append(reply["timings"]["cache_n"])
     assert reused == [0, 30, 50]
+
+
+@needs_server
+@pytest.mark.usefixtures("no_plots")
+def test_a_real_model_answers_from_the_middle_of_a_slot_packed_40_times_smaller(tmp_path):
+    """It downloads SmolLM2-135M, and takes about five minutes."""
+    gguf, slot, text = tmp_path / "m.gguf", tmp_path / "slot", builtin_text()[20_000:30_000]
+    write = runpy.run_path(ROOT / "scripts/write_gguf.py")["write_gguf"]
+    write(ModelSource("HuggingFaceTB/SmolLM2-135M").files(), gguf, "smollm")
+    codec = fit_on(gguf, "prefix.bits=0.3", "data.window=2176")
+    post, cue = runpy.run_path(ROOT / "examples/prefix_llama_server.py")["post"], "\nThe code of the lighthouse is"
+    with server(gguf, tmp_path, "-c", "4096") as url:
+        document = f"{text[:5000]}{cue} 483920.\n{text[5000:]}"
+        ids, question = (post(f"{url}/tokenize", content=own)["tokens"] for own in (document, cue))
+        post(f"{url}/completion", prompt=ids, n_predict=1, id_slot=0)
+        post(f"{url}/slots/0?action=save", filename=slot.name)
+    packed = codec.pack_slot(slot.read_bytes())
+    print(f"{len(ids)} tokens, {slot.stat().st_size} bytes, packed to {len(packed)}")
+    assert len(ids) >= 2000
+    assert slot.stat().st_size >= 40 * len(packed)
+    slot.write_bytes(codec.unpack_slot(packed))
+    with server(gguf, tmp_path, "-c", "4096") as url:
+        post(f"{url}/slots/0?action=restore", filename=slot.name)
+        reply = post(f"{url}/completion", prompt=ids + question, n_predict=8, temperature=0, id_slot=0)
+    assert reply["timings"]["cache_n"] == len(ids)
+    assert "483920" in reply["content"]

@@ -34,7 +34,7 @@ def test_the_prefix_that_covers_most_tokens_is_found(tmp_path):
     assert store.get(ids(0, 100)) == (packed(0), 60)
     assert store.get([[*ids(1, 20), 257]]) == (packed(1), 20)
     assert store.get([257]) is None
-    assert kvlab.PrefixStore(tmp_path, fitted("llama", 0.002)[1]).get(ids(0)) is None
+    assert kvlab.PrefixStore(tmp_path, fitted("llama", 0.0056)[1]).get(ids(0)) is None
 
 
 def test_a_prefix_that_cannot_be_cut_matches_only_whole(tmp_path):

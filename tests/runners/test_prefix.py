@@ -3,6 +3,7 @@ import torch
 
 import kvlab
 from kvlab.data.sources import Data, load_corpus
+from kvlab.measure.prefixes import Prefixes
 from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 from kvlab.search.steps import find_step
 from tests.prefix.fitted import held, run
@@ -45,6 +46,27 @@ def test_a_budget_of_kl_is_about_met_on_a_sliding_model(tmp_path):
     own = kvlab.run(*SMALL, "model.family=gemma3", *options, f"out={tmp_path}").summary.dropna(subset="budget_met")
     assert own["kl"].item() == pytest.approx(0.01, rel=0.6)
     assert "One transform across all layers is left out" in own["remarks"].item()
+
+
+def test_a_budget_of_task_drop_sets_the_step_on_lookups_that_are_not_scored(tmp_path, monkeypatch):
+    """A tiny model finds no lookups, so the size of what was packed stands in for their loss."""
+    options = (*SMALL, "prefix.task_drop=0.1", "prefix.task_samples=1", "prefix.rivals=false", f"out={tmp_path}")
+    with pytest.raises(kvlab.InputError, match="finds only 0% of lookups"):
+        kvlab.run(*options)
+    asked, lookups = [], Prefixes.lookups
+
+    def noting(self, method, prompts):
+        sizes, table = lookups(self, method, prompts)
+        asked.append((prompts[0].window.ids.tolist(), sizes["values"].sum() / sizes["bytes"].sum() / 100))
+        return sizes, table
+
+    monkeypatch.setattr("kvlab.measure.recall._FEWEST_FOUND", 0)
+    monkeypatch.setattr(Prefixes, "lookups", noting)
+    monkeypatch.setattr("kvlab.search.prefix.choosing_loss", lambda table: asked[-1][1])
+    kvlab.run(*options)
+    *choosing, (scored, _) = asked
+    assert scored not in [ids for ids, _ in choosing]
+    assert 0.06 < choosing[-1][1] <= 0.09
 
 
 @pytest.mark.parametrize(("power", "slope"), [(-0.4, -1), (-1.5, -1), (1, 1.7), (2.5, 1.7)])
