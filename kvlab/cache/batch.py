@@ -51,9 +51,13 @@ class BatchCache:
 
     def feed(self, index: int, k: Tensor, v: Tensor) -> list[DecodedGroup]:
         """Take a layer's new tokens, `[batch, heads, tokens, channels]`, with each sequence's padding last."""
-        self._fed[index].add((k.dtype, k.device))
+        self.note_exact(index, k, v)
         with torch.inference_mode():  # which also makes each of a step's many small operations cheaper
             return [own.feed(own.group.gather(k, v), self.step) for own in self.layers[index]]
+
+    def note_exact(self, index: int, *tokens: Tensor) -> None:
+        """A layer may hold exact tokens like these. Under autocast its keys and values differ in dtype."""
+        self._fed[index].update((x.dtype, x.device) for x in tokens)
 
     def can_append(self, index: int, k: Tensor) -> bool:
         """Whether a layer keeps nothing decoded, and holds only tokens of the dtype and on the device of `k`."""
@@ -61,7 +65,7 @@ class BatchCache:
 
     def append(self, index: int, k: Tensor, v: Tensor) -> list[GroupCache]:
         """As `feed`, for one token of each sequence, and without decoding. Gives the layer's groups."""
-        self._fed[index].add((k.dtype, k.device))
+        self.note_exact(index, k, v)
         with torch.inference_mode():
             for own in self.layers[index]:
                 own.append(own.group.gather(k, v), self.step)

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from kvlab.cache.batch import BatchCache
+from kvlab.cache.group import EXACT_STORES
 from kvlab.cache.store import Pages
 from kvlab.cache.tables import agrees
 from kvlab.codecs.specs import codec_spec, plain, user_classes
@@ -73,6 +74,7 @@ class SavedCache:
                 parts = {name: x.to(devices[own.group.layer.index]) for name, x in self.under(f"{home}parts/").items()}
                 rows = {name: x.numpy() for name, x in self.under(f"{home}rows/").items()}
                 store.restore(self.tensors[f"{home}table"].numpy().copy(), parts, rows)
+            batch.note_exact(own.group.layer.index, *(x for each in own.stores[:EXACT_STORES] for x in each.tensors()))
             if not own.holds(batch.lengths):
                 raise InputError(f"{self.path} lacks pages of layer {own.group.layer.index}. Save it again.")
 

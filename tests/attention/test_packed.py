@@ -122,6 +122,22 @@ def test_a_cache_that_is_copied_reordered_cropped_and_saved_still_finds_its_page
     assert len(launches) == 4
 
 
+@torch.no_grad()
+def test_pages_of_another_dtype_are_not_read_as_the_queries(device, launches, tmp_path):
+    """Under autocast a float32 model caches float32 keys and bfloat16 values."""
+    model, logits = tiny_model("llama").to(device), {}
+    ids = torch.randint(256, (1, 301), generator=torch.Generator().manual_seed(0)).to(device)
+    for attention in ("plain", "triton"):
+        cache = kvlab.PagedCache(model, uniform("q8_0", "exact", seal="token"), attention=attention)
+        with torch.autocast(device, torch.bfloat16):
+            model(ids[:, :300], past_key_values=cache)
+        cache.save(tmp_path / attention)
+        caches = cache, kvlab.PagedCache.load(tmp_path / attention, model, attention=attention)
+        logits[attention] = [model(ids[:, 300:], past_key_values=own).logits for own in caches]
+    torch.testing.assert_close(logits["triton"], logits["plain"], atol=1e-4, rtol=0)
+    assert not launches
+
+
 def test_a_kernel_that_is_wrong_or_cannot_run_is_an_error_that_names_the_switch(device, monkeypatch):
     monkeypatch.setattr(choice, "_passed", set())
     merged = packed.merged
