@@ -29,10 +29,7 @@ def main(arguments: list[str] | None = None) -> None:
         cache, reused = codec.unpack(*found)[0], found[1]
     if reused < document.shape[1]:
         model(document[:, reused:], cache=cache, logits_to_keep=1)
-        # Tokens that came out of the store would gain error if they were packed afresh.
-        whole = found and len(codec.token_ids(found[0])) == reused
-        if whole or not found:
-            store.put(codec.pack(cache, document, base=found and found[0]))
+        store.put(codec.pack(cache, document, base=found))  # so the tokens that it reused gain no error
 
     ids = torch.cat([document, tokenizer(given.question, add_special_tokens=False, return_tensors="pt").input_ids], 1)
     written = model.generate(ids, cache=cache, max_new_tokens=24, do_sample=False)

@@ -24,10 +24,8 @@ def complete(url: str, slot: Path, codec: kvlab.PrefixCodec, store: kvlab.Prefix
         slot.write_bytes(codec.unpack_slot(*found))
         post(f"{url}/slots/0?action=restore", filename=slot.name)
     reply = post(f"{url}/completion", prompt=ids, n_predict=new, temperature=0, id_slot=0, cache_prompt=True)
-    # Tokens that came out of the store would gain error if they were packed afresh.
-    if not found or len(codec.token_ids(found[0])) == found[1]:
-        post(f"{url}/slots/0?action=save", filename=slot.name)
-        store.put(codec.pack_slot(slot.read_bytes(), base=found and found[0]))
+    post(f"{url}/slots/0?action=save", filename=slot.name)
+    store.put(codec.pack_slot(slot.read_bytes(), base=found))  # so the tokens that it reused gain no error
     slot.unlink()
     return reply
 

@@ -15,7 +15,7 @@ from kvlab.models.loading.dequantized import stored_weights
 from kvlab.models.loading.from_gguf import ARCHITECTURES
 from kvlab.models.loading.source import ModelSource
 from kvlab.models.prefixes import make_cache, read_cache
-from kvlab.prefix.codec import Packer, Tables
+from kvlab.prefix.codec import Base, Packer, Tables
 from kvlab.prefix.slots import read_slot, write_slot
 
 
@@ -45,11 +45,12 @@ class PrefixCodec:
             )
         return cls(Packer(tables, embeddings if loaded else embeddings.read(torch.float32)), config, devices)
 
-    def pack(self, cache: Any, token_ids: Any, base: bytes | None = None, recode: bool = False) -> bytes:
+    def pack(self, cache: Any, token_ids: Any, base: Base = None, recode: bool = False) -> bytes:
         """`cache`, which is left as it is, has seen just `token_ids`.
 
-        `base` is an earlier packing of their start, whose tokens keep their codes. With `recode`, each is coded once
-        more, in fewer bytes, when it leaves the last 256.
+        `base` is an earlier packing of their start, or what `PrefixStore.get` found for them. Its tokens keep their
+        codes. With `recode`, each is coded once more, in fewer bytes, when it leaves the last 256. Without a base
+        `recode` changes nothing, so a conversation can pass it from its first turn.
         """
         return self.packer.pack(read_cache(cache, token_ids, self.packer.layers), base, recode)
 
@@ -64,7 +65,7 @@ class PrefixCodec:
         """Those of a packed prefix, `[tokens]`, without unpacking it."""
         return torch.from_numpy(self.packer.open(data).ids)
 
-    def pack_slot(self, slot: bytes, base: bytes | None = None, recode: bool = False) -> bytes:
+    def pack_slot(self, slot: bytes, base: Base = None, recode: bool = False) -> bytes:
         """Pack the contents of a file that llama-server saved."""
         return self.packer.pack(read_slot(slot, self.packer.layers, self._interleaved), base, recode)
 

@@ -14,12 +14,12 @@ from kvlab.models.loading.dequantized import stored_weights
 from kvlab.models.loading.source import ModelSource
 from kvlab.models.loading.tiny import tiny_model
 
-_PREFIXES = re.compile(r"^((model|transformer|language_model)\.)+")
+_PREFIXES = re.compile(r"^((_orig_mod|model|transformer|language_model)\.)+")
 _SAMPLE, _FEW = 1024, 16  # values of each weight
 
 
 def plain_name(name: str) -> str:
-    """A weight's name without the prefixes that transformers adds and moves as it loads."""
+    """A weight's name without the prefixes that transformers adds and moves as it loads, or torch.compile adds."""
     return _PREFIXES.sub("", name)
 
 

@@ -19,7 +19,7 @@ from kvlab.models.linears import fast_linears
 from kvlab.models.model import Model
 from kvlab.models.positions import RopeSwitch, forget_longer_sequences
 from kvlab.models.recurrent import STATES, recurrent_layers, recurrent_states, restore_states
-from kvlab.prefix.codec import Origin, Prefix
+from kvlab.prefix.codec import Origin, Prefix, one_sequence
 from kvlab.prefix.format import UNSOUND
 from kvlab.prefix.layers import held
 
@@ -41,13 +41,8 @@ def origin_of(model: Model) -> Origin:
 def read_cache(cache: Any, token_ids: Any, layers: tuple[Layer, ...]) -> Prefix:
     plain = isinstance(cache, DynamicCache) and not isinstance(cache, HookedCache)
     require(plain, f"A prefix is packed from a transformers DynamicCache, not a {type(cache).__name__}.")
-    ids = torch.as_tensor(token_ids)
-    ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
-    require(
-        ids.ndim == 1 and len(ids) and not ids.is_floating_point(),
-        f"token_ids must be whole numbers, [tokens] or [1, tokens], not {ids.dtype} {list(ids.shape)}.",
-    )
-    pairs = []
+    ids, pairs = one_sequence(token_ids), []
+    require(len(ids), "There are no token_ids, so there is nothing to pack.")
     for layer in layers:
         own = cache.layers[layer.index] if layer.index < len(cache.layers) else None
         tokens = own.get_seq_length() if hasattr(own, "keys") and own is not None else 0
@@ -62,7 +57,7 @@ def read_cache(cache: Any, token_ids: Any, layers: tuple[Layer, ...]) -> Prefix:
         shapes = [(layer.kv_heads, held(layer, tokens), channels) for channels in (layer.k_channels, layer.v_channels)]
         require([k.shape, v.shape] == shapes, f"Layer {layer.index} of the cache has other sizes than this model's.")
         pairs.append((k, v))
-    return Prefix(ids.long(), pairs, {name: state.detach().clone() for name, state in recurrent_states(cache).items()})
+    return Prefix(ids, pairs, {name: state.detach().clone() for name, state in recurrent_states(cache).items()})
 
 
 def make_cache(config: Any, layers: tuple[Layer, ...], prefix: Prefix, devices: Mapping[int, torch.device]) -> Any:

@@ -2,11 +2,13 @@
 
 import json
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -24,6 +26,7 @@ from kvlab.prefix.rans import Block, Coder
 
 FORMAT_VERSION = "1"
 YOUNG = 256  # the last tokens of a prefix, whose steps are far finer than an old token needs
+Base = bytes | tuple[bytes, int] | None  # an earlier packing, or one with the count of its first tokens to go on from
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,14 @@ class Tables:
         return cls(origin, tuple(layers), tensors["counts"])
 
 
+@contextmanager
+def _plain_arithmetic() -> Iterator[None]:
+    """A caller's autocast would choose the dtype of the products."""
+    cpu, cuda, mps = (torch.autocast(device, enabled=False) for device in ("cpu", "cuda", "mps"))
+    with torch.no_grad(), cpu, cuda, mps:
+        yield
+
+
 class Packer:
     """Computes on the device of `embeddings`, `[vocabulary, hidden]`."""
 
@@ -102,16 +113,15 @@ class Packer:
         self.tables, self.embeddings, self.layers = tables, embeddings.detach(), tables.origin.layers
         self._own = [own.to(embeddings.device) for own in tables.layers]
 
-    @torch.no_grad()
-    def pack(self, prefix: Prefix, base: bytes | None = None, recode: bool = False) -> bytes:
+    @_plain_arithmetic()
+    def pack(self, prefix: Prefix, base: Base = None, recode: bool = False) -> bytes:
         """The tokens of `base` keep their codes. With `recode`, those that have since ceased to be young do not."""
         ids, tokens = prefix.ids.cpu(), len(prefix.ids)
         self._check_ids(ids)
-        old = None if base is None else self.open(base)
-        known = 1 if old is None else len(old.ids)
-        start = max(known - YOUNG, 1) if recode else known
+        old, known = (None, 1) if base is None else self._open_to(*base if isinstance(base, tuple) else (base,))
+        start = min(max(len(old.ids) - YOUNG, 1), known) if old and recode else known
         require(
-            old is None or np.array_equal(ids[:known], old.ids),
+            old is None or np.array_equal(ids[:known], old.ids[:known]),
             "These tokens do not begin with those of `base`. Pack them without it.",
         )
         places, blocks = torch.arange(tokens), list[Block]()
@@ -136,16 +146,14 @@ class Packer:
         exact = torch.cat([first[0][:0], *kept])
         return Packed(*self.tables.hashes, ids.numpy(), streams, exact, dtype, prefix.states, prefix.slot).to_bytes()
 
-    @torch.no_grad()
+    @_plain_arithmetic()
     def unpack(self, data: bytes, tokens: int | None = None, compute: torch.dtype = torch.float32) -> Prefix:
         """The first so many tokens, or all. The products are taken in `compute`."""
-        packed = self.open(data)
-        count = len(packed.ids) if tokens is None else operator.index(tokens)
-        require(1 <= count <= len(packed.ids), f"tokens must be from 1 to the {len(packed.ids)} packed, not {count}.")
         require(
-            count == len(packed.ids) or self.can_cut(packed),
-            "This prefix can only be unpacked whole: its sliding or recurrent layers hold only what its end needs.",
+            compute in (torch.float32, torch.bfloat16),  # the tables and codes can pass float16's range
+            f"compute is torch.float32 or torch.bfloat16, not {compute!r}. The cache gets the dtype that was packed.",
         )
+        packed, count = self._open_to(data, tokens)
         ids, first, layers = torch.from_numpy(packed.ids[:count]), self._first_vectors(packed), []
         self._check_ids(ids)
         blocks = self._blocks(packed, count)
@@ -166,6 +174,16 @@ class Packer:
     def can_cut(self, packed: Packed) -> bool:
         return not packed.states and all(held(layer, len(packed.ids)) == len(packed.ids) for layer in self.layers)
 
+    def _open_to(self, data: bytes, tokens: int | None = None) -> tuple[Packed, int]:
+        packed = self.open(data)
+        count = len(packed.ids) if tokens is None else operator.index(tokens)
+        require(1 <= count <= len(packed.ids), f"tokens must be from 1 to the {len(packed.ids)} packed, not {count}.")
+        require(
+            count == len(packed.ids) or self.can_cut(packed),
+            "This prefix can only be unpacked whole: its sliding or recurrent layers hold only what its end needs.",
+        )
+        return packed, count
+
     def _check_ids(self, ids: Tensor) -> None:
         origin, vocabulary = self.tables.origin, len(self.embeddings)
         require(0 <= ids.min() <= ids.max() < vocabulary, f"Token ids must be from 0 to {vocabulary - 1}.")
@@ -181,7 +199,7 @@ class Packer:
 
     def _blocks(self, packed: Packed, tokens: int) -> list[Block]:
         streams = replace(packed.streams, lengths=packed.streams.lengths[: tokens - 1])
-        if self.embeddings.is_cuda:
+        if self.embeddings.is_cuda and find_spec("triton"):  # which Windows lacks; the symbols are the same
             from kvlab.prefix.rans_triton import decode
 
             return decode(self.tables.coder, streams, self._coded(tokens), self.embeddings.device)
@@ -218,6 +236,19 @@ class Packer:
         sizes = [width(layer) * (held(layer, len(packed.ids)) == len(packed.ids)) for layer in self.layers]
         require(sum(sizes) == len(packed.first), UNSOUND)
         return list(packed.first.split(sizes))
+
+
+def one_sequence(token_ids: Any) -> Tensor:
+    """`[tokens]`, on the CPU."""
+    wanted = "token_ids must be whole numbers, [tokens] or [1, tokens], not"
+    require(
+        isinstance(token_ids, Tensor | np.ndarray | list | tuple | range),
+        f"{wanted} a {type(token_ids).__name__}. Give the tokenizer's input_ids.",
+    )
+    ids = torch.as_tensor(token_ids).cpu()
+    ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
+    require(ids.ndim == 1 and not (len(ids) and ids.is_floating_point()), f"{wanted} {ids.dtype} {list(ids.shape)}.")
+    return ids.long()
 
 
 def _joined(earlier: Block, later: Block, added: int, fresh: Tensor) -> Block:

@@ -32,6 +32,7 @@ class _Reader(io.BytesIO):
 
 def read_slot(data: bytes, layers: Sequence[Layer], interleaved: bool) -> Prefix:
     """`interleaved` says that llama.cpp keeps the channels of a RoPE pair side by side, and the model does not."""
+    require(isinstance(data, bytes | bytearray | memoryview), f"A slot is its file's bytes, not {type(data).__name__}.")
     file = _Reader(data)
     require(data[:4] == struct.pack("<I", MAGIC), "This is not a slot file of llama-server.")
     _, version, tokens = file.fields("3I")

@@ -8,12 +8,11 @@ from contextlib import closing, contextmanager
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 
 from kvlab.errors import InputError, require
 from kvlab.files.disk import size_text, user_path
 from kvlab.numerics.sequences import shared_length
-from kvlab.prefix.codec import Packer
+from kvlab.prefix.codec import Packer, one_sequence
 from kvlab.prefix.rans import Array
 
 _WAIT_SECONDS = 60
@@ -35,7 +34,10 @@ class PrefixStore:
     def __init__(self, folder: str | os.PathLike[str], codec: _Codec, limit_gb: float = 10) -> None:
         require(limit_gb > 0, f"limit_gb must be above 0, not {limit_gb}.")
         self.path, self._packer, self._limit = user_path(folder) / "prefixes.sqlite", codec.packer, limit_gb * 1e9
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot make the store's folder {self.path.parent}: {error.strerror}.") from error
 
     def put(self, data: bytes) -> None:
         """Keep a packed prefix, in place of those that it can stand for."""
@@ -56,13 +58,10 @@ class PrefixStore:
 
     def get(self, token_ids: Any) -> tuple[bytes, int] | None:
         """The prefix that covers most of the start of these tokens, and how many: give both to `unpack`."""
-        ids = torch.as_tensor(token_ids).cpu().numpy()
-        require(
-            ids.ndim == 1 or ids.shape[:-1] == (1,), f"token_ids is [tokens] or [1, tokens], not {list(ids.shape)}."
-        )
+        ids, least = one_sequence(token_ids).numpy(), self._packer.tables.origin.shortest
         with self._transaction() as database:
-            found = [(shared_length(own, ids.ravel()), len(own), cuts, at) for at, own, cuts in self._entries(database)]
-            usable = [(count, -whole, at) for count, whole, cuts, at in found if count and (cuts or count == whole)]
+            found = [(shared_length(own, ids), len(own), cuts, at) for at, own, cuts in self._entries(database)]
+            usable = [(count, -whole, at) for count, whole, cuts, at in found if count >= (least if cuts else whole)]
             if not usable:
                 return None
             count, _, number = max(usable)

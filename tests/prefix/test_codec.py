@@ -9,6 +9,7 @@ from safetensors.torch import load, save
 import kvlab
 from kvlab.models.loading.tiny import tiny_model
 from kvlab.models.recurrent import recurrent_states
+from kvlab.prefix import codec as prefix_codec
 from kvlab.prefix.format import Packed
 from tests.models.oracle import tokens
 from tests.prefix.fitted import error, fitted, held, run
@@ -28,7 +29,7 @@ def test_the_model_goes_on_from_an_unpacked_cache_as_from_its_own(family, length
     hf, codec, _ = fitted(family)
     exact = run(hf, IDS[:, :length])[1]
     cache, ids = codec.unpack(data := codec.pack(exact, IDS[0, :length].tolist()))
-    assert torch.equal(ids, IDS[0, :length])
+    assert torch.equal(ids, IDS[0, :length]) and torch.equal(codec.token_ids(data), ids)
     assert [x.shape for x in held(cache)] == [x.shape for x in held(exact)]
     torch.testing.assert_close(recurrent_states(cache), recurrent_states(exact), atol=0, rtol=0)
     assert length < 100 or 3 * len(data) < sum(2 * x.numel() for x in held(exact))
@@ -81,6 +82,90 @@ def test_extending_adds_no_error_to_the_tokens_packed_before(family):
             assert error(new, given) < 0.5
 
 
+def test_a_base_may_be_the_first_tokens_of_another_text():
+    hf, codec, _ = fitted()
+    ids, found = torch.cat([IDS[:, :50], tokens(40, seed=9)], 1), (packed(), 50)
+    before, cache = held(codec.unpack(*found)[0]), run(hf, ids[:, 50:], codec.unpack(*found)[0])[1]
+    for recode in (False, True):
+        after = held(codec.unpack(codec.pack(cache, ids, found, recode))[0])
+        torch.testing.assert_close([x[:, :, :50] for x in after], before, atol=1e-4, rtol=0)
+        assert error(after[-1], held(cache)[-1]) < 0.2
+    with pytest.raises(kvlab.InputError, match="do not begin with those of `base`"):
+        codec.pack(cache, ids, (packed(), 60))
+    hf, codec, _ = fitted("gemma3n")
+    with pytest.raises(kvlab.InputError, match="only be unpacked whole"):
+        codec.pack(run(hf, ids)[1], ids, (packed("gemma3n"), 50))
+
+
+def by_age(family="llama"):
+    """The model, and a codec whose steps grow with a token's age. A random model's gradients do not fall with it."""
+    hf, codec, _ = fitted(family)
+    ending = torch.tensor([-1.0, 0, 0, 0, 0, 0, 0, 7])  # the weights of the log of the age, its hinges, and 1
+    layers = tuple(
+        replace(own, sensitivity=torch.cat([0 * own.sensitivity[:-8], ending])) for own in codec.packer.tables.layers
+    )
+    packer = prefix_codec.Packer(replace(codec.packer.tables, layers=layers), codec.packer.embeddings)
+    return hf, kvlab.PrefixCodec(packer, hf.config, {})
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3n"])
+def test_recoding_takes_each_token_once_as_it_ceases_to_be_young(family, monkeypatch):
+    """Each turn's values have another offset, which reaches just the tokens that the turn codes."""
+    monkeypatch.setattr(prefix_codec, "YOUNG", young := 16)
+    (hf, codec), known, recoded = by_age(family), 10, []
+    data = codec.pack(run(hf, IDS[:, :known])[1], IDS[:, :known])
+    for turn, stop in enumerate((14, 20, 20, 21, 60, 76, 130), 1):
+        cache, before = run(hf, IDS[:, :stop])[1], held(codec.unpack(data)[0])[1::2]
+        for values in held(cache)[1::2]:
+            values += turn * values.std()
+        data = codec.pack(cache, IDS[:, :stop], base=data, recode=True)
+        due = range(max(known - young, 1), min(known, stop - young))
+        for old, new, given in zip(before, held(codec.unpack(data)[0])[1::2], held(cache)[1::2], strict=True):
+            assert error(new[:, :, -1], given[:, :, -1]) < 0.5 or stop == known
+            for place in range(stop - new.shape[2], known):
+                was, now, wanted = old[:, :, place - known], new[:, :, place - stop], given[:, :, place - stop]
+                if place in due:
+                    assert error(now, wanted) < error(was, wanted) / 2
+                else:
+                    assert error(now, was) < 1e-4
+        known, recoded = stop, [*recoded, *due]
+    assert recoded == [*range(1, 21), *range(44, 76)]  # those between were old when they were first packed
+
+
+def test_recoding_saves_bytes_and_changes_nothing_without_a_base(monkeypatch):
+    monkeypatch.setattr(prefix_codec, "YOUNG", 16)
+    (hf, codec), sizes = by_age(), []
+    exact = run(hf, IDS)[1]
+    assert codec.pack(exact, IDS, recode=True) == codec.pack(exact, IDS)
+    for recode in (False, True):
+        data = None
+        for stop in range(10, 131, 10):
+            cache = run(hf, IDS[:, stop - 10 : stop], data and codec.unpack(data)[0])[1]
+            data = codec.pack(cache, IDS[:, :stop], base=data, recode=recode)
+        assert error(held(codec.unpack(data)[0])[-1], held(exact)[-1]) < 0.2
+        sizes.append(len(data))
+    assert sizes[1] < 0.8 * sizes[0]
+
+
+def test_only_compute_chooses_the_dtype_of_the_products():
+    hf, codec, _ = fitted()
+    cache, data = run(hf, IDS[:, :120])[1], packed()
+    with torch.autocast("cpu", torch.bfloat16):
+        again, unpacked = codec.pack(cache, IDS[:, :120]), codec.unpack(data)[0]
+    assert again == data
+    torch.testing.assert_close(held(unpacked), held(codec.unpack(data)[0]), atol=0, rtol=0)
+    for compute in (torch.float16, torch.int32, "bfloat16"):
+        with pytest.raises(kvlab.InputError, match="compute is torch"):
+            codec.unpack(data, compute=compute)
+
+
+def test_a_compiled_model_is_the_same_model():
+    hf, _, path = fitted()
+    assert torch.equal(
+        kvlab.PrefixCodec.load(path, torch.compile(hf, backend="eager")).unpack(packed())[1], IDS[0, :120]
+    )
+
+
 def test_a_folder_serves_as_the_model_and_another_model_does_not(tmp_path):
     hf, codec, path = fitted()
     hf.save_pretrained(tmp_path / "model")
@@ -100,6 +185,8 @@ def test_what_cannot_be_packed_is_refused_with_the_cause():
     for arguments, words in [
         ((cache, IDS[:, 1:]), "has seen 130 tokens, and there are 129"),
         ((cache, IDS.float()), "whole numbers"),
+        ((cache, {"input_ids": IDS}), "not a dict. Give the tokenizer's input_ids"),
+        ((cache, []), "no token_ids"),
         ((cache, IDS + 1000), "from 0 to 257"),
         ((run(hf, tokens(9, batch=2))[1], tokens(9)), "holds 2 sequences"),
         ((kvlab.PagedCache(hf, "none"), IDS), "not a PagedCache"),
@@ -109,6 +196,8 @@ def test_what_cannot_be_packed_is_refused_with_the_cause():
     ]:
         with pytest.raises(kvlab.InputError, match=words):
             codec.pack(*arguments)
+    with pytest.raises(kvlab.InputError, match="file's bytes, not str"):
+        codec.pack_slot("slots/a.bin")
 
 
 def test_another_codecs_bytes_and_damaged_ones_are_refused(tmp_path):
