@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvlab.attention.backends import Block, by_head, fused, joined, sdpa, unfused
+from kvlab.attention.backends import Block, by_head, folded, fused, joined, sdpa, unfused
 from kvlab.attention.scoring import Scoring
 from kvlab.attention.views import View
 from kvlab.attention.visibility import AgeRange
@@ -16,7 +16,7 @@ from kvlab.cache.storing import TokenSpan
 from kvlab.numerics.matmul import onednn_pays
 
 # A token that crosses an age boundary is scored in both views; short blocks limit that. A GPU needs longer ones.
-_CPU_BLOCK, _HEAD_BLOCK, GPU_BLOCK = 192, 128, 1024
+_CPU_BLOCK, _HEAD_BLOCK, _SHORTEST_BLOCK, GPU_BLOCK = 192, 128, 32, 1024
 _MOST_SCORES = 2**25
 # Past this many tokens a head's scores outgrow the CPU's cache, and oneDNN would keep a kernel for each of many blocks.
 _MOST_BY_HEAD = 4096
@@ -35,6 +35,8 @@ def attend(queries: Sequence[Tensor], position: int | Indices, views: Sequence[V
         backend, size = unfused, max(1, min(size, _MOST_SCORES // (len(q) * q.shape[1] * (latest + count))))
     elif earliest == latest and _pays_by_head(q, latest, expanded):
         backend, size = by_head, _HEAD_BLOCK
+    elif earliest == latest and _pays_folded(q, latest, groups := q.shape[1] // expanded[0][0].shape[1]):
+        backend, size = folded, max(-(-_CPU_BLOCK // groups), _SHORTEST_BLOCK)
     elif needs_no_mask(q, position, views, scoring):
         return sdpa(q, *expanded[0], scoring, None, causal=count > 1)
     positions = (earliest,) if earliest == latest else tuple(np.ravel(position).tolist())
@@ -96,6 +98,12 @@ def _pays_by_head(q: Tensor, position: int, expanded: Sequence[tuple[Tensor, Ten
         return False
     rows = heads // expanded[0][0].shape[1] * _HEAD_BLOCK
     return onednn_pays(rows, rows * channels * (position + count // 2), q, *(x for pair in expanded for x in pair))
+
+
+def _pays_folded(q: Tensor, position: int, groups: int) -> bool:
+    """Short blocks score fewer hidden tokens than torch's causal kernel, which tells only in a short sequence."""
+    count = q.shape[2]
+    return q.is_cpu and q.dtype == torch.float32 and groups > 1 and _CPU_BLOCK < count <= _MOST_BY_HEAD - position
 
 
 def _has_tiled_kernel(q: Tensor) -> bool:

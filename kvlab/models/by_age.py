@@ -1,12 +1,16 @@
 """Exact attention whose backward pass also says how much of each token's gradient comes through reads at an age."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kvlab.attention.attend import attend
 from kvlab.attention.scoring import Scoring, grouped_matmul
+from kvlab.attention.views import exact_view
 from kvlab.attention.visibility import AgeRange
 from kvlab.numerics.casts import working_dtype
 from kvlab.policies.schedule import Schedule
@@ -36,8 +40,7 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         dtype = q.dtype
         q, k, v = (x.to(working_dtype(dtype)).contiguous() for x in (q, k, v))
-        blocks = _blocks(q, k, scoring, ages[0])
-        output = torch.cat([grouped_matmul(weights, v[:, :, seen]) for _, seen, weights, _ in blocks], 2)
+        output = attend([q], 0, [exact_view(k, v, ages[0].reach)], replace(scoring, up=None))
         ctx.save_for_backward(*(x.to(dtype) for x in (q, k, v, output)))
         ctx.scoring, ctx.ages = scoring, ages
         return output.to(dtype)
@@ -50,12 +53,12 @@ class _Attention(torch.autograd.Function):
         # Row 0 is the whole gradient, and the others are those of the ages.
         of_q, of_k, of_v = torch.empty_like(q), *(x.new_zeros(1 + len(ages), *x.shape[1:]) for x in (k, v))
         for rows, seen, weights, slope in _blocks(q, k, scoring, ages[0]):
-            own = pull[:, :, rows]
+            own, queries = pull[:, :, rows].contiguous(), q[:, :, rows].contiguous()
             of_scores = grouped_matmul(own, v[:, :, seen].mT).sub_(mean[:, :, rows]).mul_(weights)
             if slope is not None:
                 of_scores *= slope
             of_q[:, :, rows] = grouped_matmul(of_scores, k[:, :, seen])
-            _add_by_age(of_k, of_scores, q[:, :, rows], rows, seen, ages)
+            _add_by_age(of_k, of_scores, queries, rows, seen, ages)
             _add_by_age(of_v, weights, own, rows, seen, ages)
         of_q, of_k, of_v = (of_q * scoring.scale).to(dtype), (of_k * scoring.scale).to(dtype), of_v.to(dtype)
         return of_q, of_k[:1], of_v[:1], of_k[1:], of_v[1:], None, None
@@ -72,7 +75,7 @@ def _blocks(
         seen = _columns(visible, rows)
         scores = scoring.scores(q[:, :, rows], k[:, :, seen])
         slope = None if scoring.softcap is None else 1 - (scores / scoring.softcap).square()
-        for columns, mask in _partial(visible, rows, q.device):
+        for columns, mask in _partial(visible, rows.start, rows.stop, q.device):
             _part(scores, -1, columns, seen).masked_fill_(~mask, -torch.inf)
         weights = scores.softmax(-1) if scoring.sinks is None else scoring.log_weights(scores)[..., :-1].exp()
         yield rows, seen, weights, slope
@@ -93,7 +96,7 @@ def _add_by_age(total: Tensor, shares: Tensor, x: Tensor, rows: slice, seen: sli
         shared = slice(age.span(rows.stop)[0], age.span(rows.start + 1)[1])
         if shared.start < shared.stop:
             row[:, shared] += _part(whole, 1, shared, seen)
-        for columns, mask in _partial(age, rows, x.device):
+        for columns, mask in _partial(age, rows.start, rows.stop, x.device):
             row[:, columns] += summed(_part(shares, -1, columns, seen) * mask)
 
 
@@ -101,10 +104,11 @@ def _columns(ages: AgeRange, rows: slice) -> slice:
     return slice(ages.span(rows.start + 1)[0], ages.span(rows.stop)[1])
 
 
-def _partial(ages: AgeRange, rows: slice, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
-    lengths = torch.arange(rows.start + 1, rows.stop + 1, device=device)
-    for start, stop in ages.partial_columns(rows.start + 1, rows.stop):
-        yield slice(start, stop), ages.mask(lengths, start, stop)
+@lru_cache(maxsize=128)
+def _partial(ages: AgeRange, first: int, stop: int, device: torch.device) -> list[tuple[slice, Tensor]]:
+    """The tokens that only some of the queries from `first` to `stop` read, with their masks. All layers share them."""
+    lengths = torch.arange(first + 1, stop + 1, device=device)
+    return [(slice(*run), ages.mask(lengths, *run)) for run in ages.partial_columns(first + 1, stop)]
 
 
 def _part(x: Tensor, axis: int, columns: slice, seen: slice) -> Tensor:
