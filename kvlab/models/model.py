@@ -59,10 +59,20 @@ class Model:
 
     def logits(self, hidden: Tensor, head: Any = None) -> Tensor:
         """`[..., vocabulary]`. Call it on a chunk of tokens at a time. `head` stands in for the output layer."""
-        config, head = self.configs[0], head or _head(self.hf)
+        head = head or _head(self.hf)
         with fast_linears(head):
-            logits = head(hidden)
-        scale = logit_scale(self.hf.config)
+            return self._scaled(head(hidden))
+
+    def logits_of(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+        """The logits of a few `tokens`, `[positions, few]`, from only their rows of a plain output layer."""
+        head = _head(self.hf)
+        if type(head) is not torch.nn.Linear or "forward" in vars(head):  # quantized or offloaded
+            return self.logits(hidden).gather(1, tokens)
+        logits = (head.weight[tokens] @ hidden[..., None])[..., 0]
+        return self._scaled(logits if head.bias is None else logits + head.bias[tokens])
+
+    def _scaled(self, logits: Tensor) -> Tensor:
+        config, scale = self.configs[0], logit_scale(self.hf.config)
         logits = logits if scale == 1 else logits * scale
         cap = getattr(config, "final_logit_softcapping", None)
         return torch.tanh(logits / cap) * cap if cap else logits

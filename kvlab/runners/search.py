@@ -44,7 +44,7 @@ _SHORTEST_WINDOW = 64
 _BITS_MARGIN, _KL_MARGIN = 0.08, 0.1
 _CHECK_SAMPLES, _BUDGET_SAMPLES = 6, 16
 # For the time left: what a step takes, in forward passes of a window, and the usual number of trials.
-_PASSES = {"calibrating": 3.0, "pricing": 0.1, "logits": 1.4, "capturing": 1.0, "comparing": 4.0}
+_PASSES = {"calibrating": 2.5, "pricing": 0.1, "logits": 1.4, "capturing": 1.0, "comparing": 4.0}
 _BITS_TRIALS, _LOSS_TRIALS = 1, 8
 
 _Fields = dict[str, list[Entry]]  # by role, best first
@@ -190,10 +190,15 @@ class Search(Runner):
     def _allows(self, plan: Plan) -> bool:
         return self.space == "all" or all(stage.codec.traits.fixed_rate for _, stage in plan.stages())
 
+    def _sparing(self, context: Context) -> bool:
+        """Whether fewer backward passes will do. A budget of loss, a fixed rate and the mix need them all."""
+        return self.bits is not None and self.space == "all" and not context.calibration_corpus.mixed
+
     def _selector(self, context: Context) -> Selector:
         corpus, seed = context.calibration_corpus, context.settings.calibration.seed
         key = context.run_key(corpus_hash(corpus), seed, context.settings.data.window)
-        study = context.shared.latest("samples", ("search", key), lambda: Study(context))
+        sparing = self._sparing(context)
+        study = context.shared.latest("samples", ("search", key, sparing), lambda: Study(context, sparing))
         scored = torch.cat([window.scored + 1 for window in context.corpus.windows])
         lengths = scored if self.context is None else torch.tensor([self.context])
         margin = 0.0 if self.bits is None else _BITS_MARGIN if self.margin is None else self.margin

@@ -81,7 +81,12 @@ class Designer:
 
     def _options(self, schedule: Schedule, recents: tuple[int, ...], layer: Layer) -> list[Option[Choice]]:
         keys, values = (self._group_options(schedule, recents, layer, kind) for kind in KINDS)
-        apart = [Option(k.size + v.size, k.kl + v.kl, k.choice + v.choice) for k, v in product(keys, values)]
+        sizes = np.add.outer([k.size for k in keys], [v.size for v in values]).ravel()
+        kls = np.add.outer([k.kl for k in keys], [v.kl for v in values]).ravel()
+        apart = [
+            Option(sizes[at], kls[at], keys[at // len(values)].choice + values[at % len(values)].choice)
+            for at in front_indices(sizes, kls)
+        ]
         return front(self._group_options(schedule, recents, layer, "KV") + apart)
 
     def _group_options(

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -86,9 +87,9 @@ class Pricer:
 
     def on_one_window(self) -> "Pricer":
         """A quicker and noisier pricer with the same tables."""
-        longest = max(self.gradients.checking, key=lambda check: len(check.window.ids))
-        quick = Pricer(self.layout, replace(self.gradients, checking=[longest]), self._tables)
-        return quick if len(self.gradients.checking) > 1 else self
+        first = self.gradients.pricing[:1]
+        quick = Pricer(self.layout, replace(self.gradients, pricing=first), self._tables)
+        return quick if len(self.gradients.pricing) > 1 else self
 
     def prices(self, queries: Sequence[Query]) -> list[Price]:
         """Ask for many at once: each layer is read once for all of them."""
@@ -154,13 +155,14 @@ class Pricer:
         kls: dict[Query, Tensor] = {}
         sizes: dict[Query, Any] = defaultdict(float)
         counts: dict[Query, int] = defaultdict(int)
-        for check in gradients.checking:
+        at_each_rate = partial(_at_each_rate, quiet=gradients.sparing)
+        for check in gradients.pricing:
             sample = check.layers[index]
             for plan, own in plans:
-                measure = _at_each_rate if type(own[0].codec) in _TRANSFORMS else _round_trip
-                for query, products, size in measure(plan, own, sample):
-                    tokens = products.shape[1]
-                    kl = torch.nn.functional.pad(cost(products), (query.sink, gradients.longest - query.sink - tokens))
+                measure = at_each_rate if type(own[0].codec) in _TRANSFORMS else _round_trip
+                for query, costs, size in measure(plan, own, sample):
+                    tokens = costs.shape[1]
+                    kl = torch.nn.functional.pad(costs, (query.sink, gradients.longest - query.sink - tokens))
                     kls[query] = kl + kls.get(query, 0)
                     sizes[query] += in_float64(size).sum()
                     counts[query] += tokens
@@ -197,32 +199,40 @@ def by_code_lengths(plan: Plan) -> Plan:
     return replace(plan, groups=groups)
 
 
-_Measured = Iterator[tuple[Query, Tensor, Tensor]]  # with `g . e` as `[ages, tokens]`, and the bytes of its pages
+_Measured = Iterator[tuple[Query, Tensor, Tensor]]  # with its KL as `[ages, tokens]`, and the bytes of its pages
 
 
 def _round_trip(plan: Plan, queries: Sequence[Query], sample: LayerSample) -> _Measured:
     (query,), (group,) = queries, plan.all_groups()
     for coded in store(plan, group, group.gather(sample.k, sample.v)):
         products = error_products(group, sample, query.sink, coded.values).sum(1)
-        yield query, products, coded.payload_bytes + coded.metadata_bytes
+        yield query, cost(products), coded.payload_bytes + coded.metadata_bytes
 
 
-def _at_each_rate(plan: Plan, queries: Sequence[Query], sample: LayerSample) -> _Measured:
-    """Values and gradients are turned once. In that basis a rate takes no more than rounding and a product."""
+def _at_each_rate(plan: Plan, queries: Sequence[Query], sample: LayerSample, quiet: bool) -> _Measured:
+    """Values and gradients are turned once. In that basis a rate takes no more than rounding and a product.
+
+    An even step's errors are nearly uncorrelated, so `quiet` drops the terms between coefficients as noise.
+    A fixed rate clips and drops coefficients, whose errors go together.
+    """
     group, stage = next(plan.stages())
     for pages, site in _batch(plan, sample):
         assert isinstance(stage.codec, Whitened) and pages.gradients is not None
         y = stage.codec.analyse(pages.values, site)
         by_age = [stage.codec.coefficient_gradients(own, site) for own in pages.gradients.split(len(pages.values))]
         gradients = torch.stack([own.transpose(0, 1).flatten(1) for own in by_age], 1)  # [tokens, ages, channels]
+        squares = gradients.square() if quiet and not stage.codec.traits.fixed_rate else None
         # The tables are 16-bit, so the way there and back has an error of its own.
         unrounded = from_pages(stage.codec.synthesise(y, site), 1)
         floor = error_products(group, sample, plan.schedule.sink, unrounded).sum(1)
         for query in queries:
             assert isinstance(query.codec, Whitened)
             decoded, size = query.codec.rounded(y, site)
-            errors = (decoded - y).transpose(0, 1).flatten(1)
-            yield query, floor + (errors[:, None] @ gradients.mT)[:, 0].T, size
+            errors = (decoded - y).transpose(0, 1).flatten(1)[:, None]
+            if squares is None:
+                yield query, cost(floor + (errors @ gradients.mT)[:, 0].T), size
+            else:
+                yield query, cost(floor) + in_float64(errors.square() @ squares.mT)[:, 0].T / 2, size
 
 
 def _batch(plan: Plan, sample: LayerSample) -> Iterator[tuple[Sample, Site]]:

@@ -22,6 +22,7 @@ _HOPELESS = 30  # times the winner's KL: a rival with such an estimate gets no t
 _SATURATED = 1.0  # an estimate above this says only that the KL is large
 _ROUNDS = 4
 _SLACK = 0.001  # of a bits target: under a policy, later layers cache slightly different values
+_SPARE = 0.005  # of a bits target: a first design that leaves more unspent is aimed again
 _CLOSE = 0.9  # of a KL target: nearer than this is within the noise of the checking windows
 _AIM = 0.96
 _LEAP = 4  # the most by which one trial of lookups moves the aim: few lost answers say little of how near it is
@@ -67,9 +68,10 @@ class Selector:
     def design(self, designer: Designer, ages: int, target: Target, leader: Entry | None = None) -> list[Entry]:
         """Designs of so many ages. Where a trial shows the estimates to be off, the aim moves by as much.
 
-        Under a target of bits, a design gets no trial if it is too large, or well behind the `leader`.
+        Under a target of bits, a design gets no trial if it is too large or small, or well behind the `leader`.
         """
         aim, entries = target, list[Entry]()
+        behind = _DESIGN_DOUBT * leader.estimated_kl if leader and _met(leader, target) else math.inf
         for left in reversed(range(_ROUNDS)):
             policy = designer.best(ages, aim)
             if policy is None or any(policy == entry.plan.policy for entry in entries):
@@ -77,13 +79,14 @@ class Selector:
             entry = guess = self._estimate(make_plan(policy, self.pricer.layout), self.pricer)
             if target.bits is None:
                 entry = self._try(guess, target)
-            elif leader and _met(leader, target) and guess.estimated_kl > _DESIGN_DOUBT * leader.estimated_kl:
-                return [*entries, guess]
+            elif not entries and guess.estimated_kl > behind:
+                return [guess]
             else:
                 slack = 0.0
                 if not all(stage.codec.traits.fixed_rate for _, stage in guess.plan.stages()):
                     entry, slack = self._check(guess), _SLACK
-                if not (left and target.excess_bits(entry.bits * (1 + slack))):
+                spare = slack and not entries and entry.bits < (1 - _SPARE) * target.bits
+                if not (left and (spare or target.excess_bits(entry.bits * (1 + slack)))):
                     entry = self._try(entry, target)
             entries.append(entry)
             if target.bits is not None:
@@ -99,8 +102,9 @@ class Selector:
                     break
                 change = _AIM * target.task_drop / max(drop, target.task_drop / _LEAP)
                 aim = Target(kl=entry.estimated_kl * max(change, 1 / _LEAP))
-        if entries and target.bits is not None and not entries[-1].tried:
-            entries[-1] = self._try(entries[-1], target)  # no smaller design was found
+        if entries and target.bits is not None and not any(_met(entry, target) for entry in entries):
+            best = min(entries, key=lambda entry: entry.rank(target))  # no nearer design was found
+            entries[entries.index(best)] = best if best.tried else self._try(best, target)
         return entries
 
     def enter(self, policies: Iterable[Policy]) -> list[Entry]:
@@ -186,7 +190,9 @@ class Selector:
         drop = math.nan if ledger.unread or target.task_drop is None else self.recall(entry.plan)
         if ledger.unread or (target.task_drop is not None and math.isnan(drop)):
             return entry  # a codec would look lossless only because the windows or the prompts are short
-        return replace(entry, bits=self.counter.bits(ledger), held_out_kl=kl, held_out_drop=drop, checked=True)
+        # A sparing trial takes fewer windows than the check did.
+        bits = entry.bits if entry.checked and self.pricer.gradients.sparing else self.counter.bits(ledger)
+        return replace(entry, bits=bits, held_out_kl=kl, held_out_drop=drop, checked=True)
 
     def _estimate(self, plan: Plan, pricer: Pricer) -> Entry:
         pricer.prices(_queries(plan))

@@ -18,24 +18,24 @@ from kvlab.search.pricing import Pricer, by_code_lengths
 class Study:
     """What the searches of one sweep share: the backward passes, the prices and the trials."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, sparing: bool) -> None:
         model, corpus = context.model, context.calibration_corpus
         fitting, checking = split_windows(corpus)
         model.check_head()
         seed = context.settings.calibration.seed
-        gradients = CalibrationGradients.gather(model, fitting, checking, seed, bool(corpus.mixed))
+        gradients = CalibrationGradients.gather(model, fitting, checking, seed, bool(corpus.mixed), sparing)
         self.pricer = Pricer(model.layout, gradients)
         self.quick = self.pricer.on_one_window()
-        self._checking = Corpus(tuple(checking), "")
         self._trials: dict[str, tuple[float, Ledger]] = {}
         self._drops: dict[tuple[Recall, str], float] = {}
 
     def trial(self, context: Context, plan: Plan) -> tuple[float, Ledger]:
         key = hash_json(policy_spec(plan.policy))
         if key not in self._trials:
-            checks = self.pricer.gradients.checking
+            checks = self.pricer.gradients.pricing
+            corpus = Corpus(tuple(check.window for check in checks), "")
             tokens, ledger = measure_drift(
-                context.model, by_code_lengths(plan), self._checking, lambda number: checks[number].hidden.load()
+                context.model, by_code_lengths(plan), corpus, lambda number: checks[number].hidden.load()
             )
             self._trials[key] = float(tokens["kl"].mean()), ledger
         return self._trials[key]

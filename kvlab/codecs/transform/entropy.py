@@ -46,9 +46,10 @@ class TransformEntropy(Whitened):
     def fit_moments(self, moments: Moments, batches: Batches, site: Site) -> dict[str, Tensor]:
         tables, spread = self.fit_basis(moments, site)
         tables["ticks"] = (spread.log2() * CLASSES_PER_OCTAVE * _TICKS).round().to(torch.int16)
-        return tables | {"heed": self._fit_sensitivity(tables, batches)} if self.adaptive else tables
+        penalty = _RIDGE * moments.gradient_share
+        return tables | {"heed": self._fit_sensitivity(tables, batches, penalty)} if self.adaptive else tables
 
-    def _fit_sensitivity(self, tables: dict[str, Tensor], batches: Batches) -> Tensor:
+    def _fit_sensitivity(self, tables: dict[str, Tensor], batches: Batches, penalty: float) -> Tensor:
         """The weights with which `_features` predict the logarithm of a token's squared gradient."""
         known, wanted = [], []
         for sample, site in batches:
@@ -59,7 +60,7 @@ class TransformEntropy(Whitened):
         features, sensitivity = in_float64(torch.cat(known, 1)), torch.cat(wanted, 1).clamp_min(TINY)
         # The floor spends the fit on telling sensitive tokens from the rest, not on ranking the others.
         target = (sensitivity + 0.1 * sensitivity.mean(1, keepdim=True)).log()
-        ridge = _RIDGE * torch.eye(features.shape[-1], dtype=torch.float64, device=features.device)
+        ridge = penalty * torch.eye(features.shape[-1], dtype=torch.float64, device=features.device)
         root = torch.linalg.cholesky(features.mT @ features + ridge)
         weights = torch.cholesky_solve(features.mT @ (target - target.mean(1, True)), root)
         # With this constant, the error that tokens suffer, weighted by their sensitivity, is that of `step`.

@@ -26,28 +26,34 @@ class Moments:
     """All that a basis needs of any number of tokens: sums over them, kept on their device."""
 
     def __init__(self) -> None:
-        self.tokens = 0
+        self.tokens = self.with_gradients = 0
         self.sums: dict[str, Tensor] = {}
         self.origin = torch.zeros(0)  # near the mean, so that the sums of squares lose no digits to it
 
-    def add(self, x: Tensor, g: Tensor) -> None:
-        """Count values and their gradients, `[blocks, tokens, width]`."""
+    @property
+    def gradient_share(self) -> float:
+        return self.with_gradients / self.tokens
+
+    def add(self, x: Tensor, g: Tensor | None) -> None:
+        """Count values and any gradients of them, `[blocks, tokens, width]`."""
         if not self.tokens:
             self.origin = x.mean(1, keepdim=True)
-        x, size = x - self.origin, g.norm(dim=-1, keepdim=True).clamp_min(TINY**0.5)
-        # A few tokens carry most of the gradient. Damping them keeps their directions from passing for everyone's.
-        damped, weighted = g / size.sqrt(), x * size
-        own = {
-            "size": size.sum(1, keepdim=True),
-            "size_square": size.square().sum(1, keepdim=True),
-            "fisher": damped.mT @ damped,
-            "x": x.sum(1, keepdim=True),
-            "x_square": x.mT @ x,
-            "weighted": weighted.sum(1, keepdim=True),
-            "weighted_square": weighted.mT @ x,
-        }
-        self.sums = {name: total + self.sums.get(name, 0) for name, total in own.items()}
+        x = x - self.origin
+        own = {"x": x.sum(1, keepdim=True), "x_square": x.mT @ x}
         self.tokens += x.shape[1]
+        if g is not None:
+            size = g.norm(dim=-1, keepdim=True).clamp_min(TINY**0.5)
+            # A few tokens carry most of the gradient. Damping them keeps their directions from passing for everyone's.
+            damped, weighted = g / size.sqrt(), x * size
+            own |= {
+                "size": size.sum(1, keepdim=True),
+                "size_square": size.square().sum(1, keepdim=True),
+                "fisher": damped.mT @ damped,
+                "weighted": weighted.sum(1, keepdim=True),
+                "weighted_square": weighted.mT @ x,
+            }
+            self.with_gradients += x.shape[1]
+        self.sums |= {name: total + self.sums.get(name, 0) for name, total in own.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,11 +102,11 @@ class Whitened(Codec):
         raise NotImplementedError
 
     def accumulate(self, moments: Moments, sample: Sample, site: Site) -> None:
-        require(sample.gradients is not None, f"{self.mode} is fitted on gradients, so it needs a model.")
-        assert sample.gradients is not None
-        moments.add(self._to_blocks(sample.values, site), self._to_blocks(sample.gradients, site))
+        gradients = None if sample.gradients is None else self._to_blocks(sample.gradients, site)
+        moments.add(self._to_blocks(sample.values, site), gradients)
 
     def fit(self, sample: Sample, site: Site) -> dict[str, Tensor]:
+        require(sample.gradients is not None, f"{self.mode} is fitted on gradients, so it needs a model.")
         self.accumulate(moments := Moments(), sample, site)
         return {
             name: table.to(site.device) for name, table in self.fit_moments(moments, [(sample, site)], site).items()
@@ -118,14 +124,17 @@ class Whitened(Codec):
         With `favour_sensitive`, tokens count in the covariance by the size of their gradient.
         """
         sums = {name: in_float64(total) for name, total in moments.sums.items()}
-        tokens, width = moments.tokens, moments.origin.shape[-1]
+        tokens, width = moments.with_gradients, moments.origin.shape[-1]
         fisher = sums["fisher"] * (sums["size_square"] / sums["size"] / tokens)
         diagonal = _even_over_pairs(fisher.diagonal(dim1=1, dim2=2), site)
         diagonal = diagonal.maximum(1e-6 * diagonal.mean(1, keepdim=True)).clamp_min(TINY)
         scarcity = width / (width + tokens)
-        fisher = fisher.lerp(diagonal.diag_embed(), 0.1 + 0.9 * scarcity)
+        unseen = (1 - moments.gradient_share) * (1 - scarcity)
+        # Gradients from only some of the windows have seen fewer topics, too.
+        fisher = fisher.lerp(diagonal.diag_embed(), 0.1 + 0.9 * scarcity + 0.15 * unseen)
 
-        name, weight = ("weighted", sums["size"]) if favour_sensitive else ("x", tokens)
+        name, weight = ("weighted", sums["size"]) if favour_sensitive else ("x", moments.tokens)
+        scarcity = scarcity if favour_sensitive else width / (width + moments.tokens)
         shift = sums[name] / weight
         mean = (in_float64(moments.origin) + shift).float()
         covariance = sums[f"{name}_square"] / weight - shift.mT @ shift
