@@ -148,7 +148,7 @@ def test_a_restarted_server_reuses_the_tokens_of_a_packed_slot(tmp_path, options
 @needs_server
 @pytest.mark.usefixtures("no_plots")
 def test_a_real_model_answers_from_the_middle_of_a_slot_packed_40_times_smaller(tmp_path):
-    """It downloads SmolLM2-135M, and takes about five minutes."""
+    """It downloads SmolLM2-135M, and takes several minutes."""
     gguf, slot, text = tmp_path / "m.gguf", tmp_path / "slot", builtin_text()[20_000:30_000]
     write = runpy.run_path(ROOT / "scripts/write_gguf.py")["write_gguf"]
     write(ModelSource("HuggingFaceTB/SmolLM2-135M").files(), gguf, "smollm")
