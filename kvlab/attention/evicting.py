@@ -195,4 +195,4 @@ class EvictingLayer:
                 ledger.hold(group, lengths, held, np.stack(own)[lengths - context], batch)
 
         if ledger is not None:
-            ledger.later(lambda lengths, _: count(ledger, lengths.numpy()))
+            ledger.later(lambda lengths, _: count(ledger, lengths))

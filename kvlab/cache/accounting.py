@@ -4,17 +4,18 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import pairwise
+from functools import lru_cache, partial
+from itertools import compress, islice, pairwise
 from typing import Any
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvlab.cache.kept import record_bytes
-from kvlab.cache.store import Indices
+from kvlab.cache.store import Indices, on_host
 from kvlab.codecs.base import Coded
-from kvlab.layout import Layer
+from kvlab.layout import Layer, Reach
 from kvlab.policies.plan import HeadGroup, Plan, Stage
 from kvlab.policies.schedule import Length, Schedule, at_least, at_most, window_start
 
@@ -27,31 +28,57 @@ def held_ranges(schedule: Schedule, group: HeadGroup, length: Length) -> list[tu
 
     A page that is still filling outlives a sliding window or a chunk.
     """
-    oldest, sinks = window_start(length, group.layer.reach), at_most(length, schedule.sink)
+    return _ranges(schedule, group.layer.reach, [stage.recent for stage in group.stages], length)
+
+
+def _ranges(schedule: Schedule, reach: Reach, recents: Sequence[int], length: Length) -> list[tuple[Length, Length]]:
+    oldest, sinks = window_start(length, reach), at_most(length, schedule.sink)
     gone = schedule.units(oldest)  # a new chunk also drops units that are too young to be stored
-    ends = [gone + at_least(schedule.units(length, stage.recent) - gone, 0) for stage in group.stages] + [gone]
-    recent = schedule.start(ends[0]) if group.stages else at_least(oldest, schedule.sink)
+    ends = [gone + at_least(schedule.units(length, recent) - gone, 0) for recent in recents] + [gone]
+    recent = schedule.start(ends[0]) if recents else at_least(oldest, schedule.sink)
     exact = [(at_most(oldest, schedule.sink), sinks), (recent, at_least(length, schedule.sink))]
     return exact + [(first, stop) for stop, first in pairwise(ends)]
 
 
+@dataclass(frozen=True)
+class _Held:
+    """What one head holds, summed over some lengths."""
+
+    seen: int  # the tokens within its reach
+    exact: int
+    units: list[int]  # of each stage
+    ranges: list[tuple[Indices, Indices]]  # of those units at each length
+
+
+def _held(schedule: Schedule, group: HeadGroup, lengths: Tensor | Indices) -> _Held:
+    recents = tuple(stage.recent for stage in group.stages)
+    return _held_alike(schedule, group.layer.reach, recents, np.asarray(lengths, np.int64).tobytes())
+
+
+@lru_cache(maxsize=16)
+def _held_alike(schedule: Schedule, reach: Reach, recents: tuple[int, ...], packed: bytes) -> _Held:
+    lengths = np.frombuffer(packed, np.int64)
+    ranges = _ranges(schedule, reach, recents, lengths)
+    sinks, recent, *units = (int((stop - first).sum()) for first, stop in ranges)
+    return _Held(int((lengths - window_start(lengths, reach)).sum()), sinks + recent, units, ranges[2:])
+
+
 def held_bytes(
-    schedule: Schedule, group: HeadGroup, lengths: Tensor, unit_bytes: Sequence[float | Tensor]
+    schedule: Schedule, group: HeadGroup, lengths: Tensor | Indices, unit_bytes: Sequence[float | NDArray[np.float64]]
 ) -> list[float]:
     """The one count of bytes: those of a group's exact tokens and of each stage, summed over `lengths`.
 
     For each stage, `unit_bytes` gives the size of a unit with all its heads, or of each unit of the sequence.
     """
-    ranges = held_ranges(schedule, group, lengths)
-    exact = sum(stop - first for first, stop in ranges[:2]) * len(group.heads) * group.channels * EXACT_BYTES
-    sizes: list[Any] = [exact]
-    for (first, stop), size in zip(ranges[2:], unit_bytes, strict=True):
-        if isinstance(size, Tensor):
-            before = torch.nn.functional.pad(size.cumsum(0), (1, 0))
-            sizes.append(before[stop] - before[first])
+    held = _held(schedule, group, lengths)
+    sizes = [float(held.exact * len(group.heads) * group.channels * EXACT_BYTES)]
+    for (first, stop), units, size in zip(held.ranges, held.units, unit_bytes, strict=True):
+        if isinstance(size, np.ndarray):
+            before = np.append(0, size.cumsum())
+            sizes.append(float((before[stop] - before[first]).sum()))
         else:
-            sizes.append(torch.where(stop > first, (stop - first).double() * size, 0))  # an unknown size is NaN
-    return [float(size.double().sum()) for size in sizes]
+            sizes.append(float(units * size) if units else 0.0)  # an unknown size is NaN
+    return sizes
 
 
 def values_held(group: HeadGroup, length: Length) -> Length:
@@ -92,7 +119,7 @@ class Ledger:
     """Adds up the bytes of the sequences that pass through a plan. Nothing leaves the device before `settle`."""
 
     plan: Plan
-    _pending: list[Callable[[Tensor, int], None]] = field(default_factory=list)
+    _pending: list[tuple[Callable[..., None], tuple[Tensor, ...]]] = field(default_factory=list)
     _unit_bytes: dict[str, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0.0, 0.0]))  # sum, count
     _bytes: float = 0.0
     _values: float = 0.0
@@ -103,27 +130,27 @@ class Ledger:
     def record(self, group: HeadGroup, x: Tensor, stored: Sequence[Coded], gone: Indices | None = None) -> None:
         """Note what `store` gave for `x`, which lacks so many evicted tokens of each sequence."""
         sizes = [(coded.payload_bytes + coded.metadata_bytes).sum(1) for coded in stored]
-        largest, schedule, tokens = torch.maximum(x.amax(), -x.amin()).detach(), self.plan.schedule, x.shape[2]
+        schedule, tokens = self.plan.schedule, x.shape[2]
 
-        def count(lengths: Tensor, batch: int, own: Sequence[Tensor], lacking: int = 0) -> None:
+        def count(lengths: Indices, batch: int, low: float, high: float, *own: NDArray[Any], lacking: int = 0) -> None:
             # Where no sequence filled a unit, nothing was stored.
-            each = [size.cpu().double().sum(0) for size in own] or [torch.zeros(0)] * len(group.stages)
+            each = [size.sum(0) for size in own] or [np.zeros(0)] * len(group.stages)
             exact, *stages = held_bytes(schedule, group, held := lengths - lacking, each)
             units = [(float(size.sum()), batch * len(size)) for size in each]
             self._add(group, lengths, held, batch, batch * exact + sum(stages), units)
             if own:
-                self.largest[group.layer.index] = max(self.largest.get(group.layer.index, 0.0), float(largest))
+                self.largest[group.layer.index] = float(max(self.largest.get(group.layer.index, 0.0), high, -low))
 
-        def count_each(gone: list[int], lengths: Tensor, _: int) -> None:
+        def count_each(gone: list[int], lengths: Indices, _: int, low: float, high: float, *own: NDArray[Any]) -> None:
             for row, lacking in enumerate(gone):
                 units = schedule.units(tokens - lacking + min(gone))  # the rest is padding
-                count(lengths, 1, [size[row : row + 1, :units] for size in sizes], lacking)
+                count(lengths, 1, low, high, *(size[row : row + 1, :units] for size in own), lacking=lacking)
 
-        self.later(partial(count, own=sizes) if gone is None else partial(count_each, gone.tolist()))
+        self.later(count if gone is None else partial(count_each, gone.tolist()), x.amin(), x.amax(), *sizes)
 
-    def later(self, count: Callable[[Tensor, int], None]) -> None:
-        """Have `settle` call `count` with the lengths at the scored queries, and the number of sequences."""
-        self._pending.append(count)
+    def later(self, count: Callable[..., None], *tensors: Tensor) -> None:
+        """Have `settle` call `count` with the lengths at the scored queries, the batch size and `tensors` as arrays."""
+        self._pending.append((count, tuple(x.detach() if x.requires_grad else x for x in tensors)))
 
     def discard(self) -> None:
         """Forget what was recorded by a pass that did not finish."""
@@ -131,9 +158,9 @@ class Ledger:
 
     def settle(self, scored: Tensor, batch: int = 1) -> None:
         """Count what was recorded as it stood at each of the `scored` positions."""
-        lengths = scored.cpu() + 1
-        for count in self._pending:
-            count(lengths, batch)
+        lengths, arrays = scored.cpu().numpy() + 1, iter(on_host([x for _, own in self._pending for x in own]))
+        for count, own in self._pending:
+            count(lengths, batch, *islice(arrays, len(own)))
         self._pending.clear()
 
     def add_bytes(self, size: float) -> None:
@@ -145,28 +172,27 @@ class Ledger:
 
         `stage_bytes`, `[lengths, stages]`, is what the stages took, summed over those times.
         """
-        schedule, tokens, sizes = self.plan.schedule, torch.from_numpy(held), stage_bytes.sum(0).tolist()
-        exact = held_bytes(schedule, group, tokens, [0] * len(sizes))[0]
-        counts = [int((stop - first).sum()) for first, stop in held_ranges(schedule, group, held)[2:]]
-        units = [(size / times, count) for size, count in zip(sizes, counts, strict=True)]
-        self._add(group, torch.from_numpy(lengths), tokens, times, times * exact + sum(sizes), units)
+        schedule, sizes = self.plan.schedule, stage_bytes.sum(0).tolist()
+        exact = held_bytes(schedule, group, held, [0] * len(sizes))[0]
+        units = [(size / times, count) for size, count in zip(sizes, _held(schedule, group, held).units, strict=True)]
+        self._add(group, lengths, held, times, times * exact + sum(sizes), units)
 
     def _add(
         self,
         group: HeadGroup,
-        lengths: Tensor,
-        held: Tensor,
+        lengths: Indices,
+        held: Indices,
         times: int,
         size: float,
         units: Iterable[tuple[float, int]],
     ) -> None:
         """Sequences of `lengths`, each so many `times`, take `size`. `units` has each stage's bytes and its count."""
         self._bytes += size
-        self._values += times * int(values_held(group, lengths).sum())
+        self._values += times * _held(self.plan.schedule, group, lengths).seen * len(group.heads) * group.channels
         if group.layer.index in self.plan.lanes and "K" in group.kind:
             self._gone[group.layer.index] += times * len(group.heads) * int((lengths - held).sum())
-        ranges = zip(group.stages, held_ranges(self.plan.schedule, group, held)[2:], strict=True)
-        self._read |= {(group.kind, stage) for stage, (first, stop) in ranges if bool((stop > first).any())}
+        read = compress(group.stages, _held(self.plan.schedule, group, held).units)
+        self._read.update((group.kind, stage) for stage in read)
         for stage, (own, count) in zip(group.stages, units, strict=True):
             total = self._unit_bytes[group.key(stage)]
             total[:] = total[0] + own, total[1] + count / max(len(group.cut_from), 1)
@@ -214,6 +240,6 @@ class Ledger:
         """The size of a context of `length` tokens, if its pages were of the mean size seen."""
         plan, size = self.plan, 0.0
         for group in plan.all_groups():
-            held = torch.tensor([kept_length(plan, group, length, self.keep(group.layer))])
+            held = np.array([kept_length(plan, group, length, self.keep(group.layer))])
             size += sum(held_bytes(plan.schedule, group, held, self.unit_bytes(group)))
         return size + record_bytes_at(plan, length)

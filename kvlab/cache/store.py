@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -163,3 +164,12 @@ def spread(first: Indices, stop: Indices) -> tuple[Indices, Indices]:
 
 def on_device(index: Indices, device: torch.device) -> Tensor:
     return torch.from_numpy(index).to(device, non_blocking=True)
+
+
+def on_host(tensors: Sequence[Tensor]) -> list[NDArray[np.float64]]:
+    """Those that are alike come over in one copy."""
+    alike = defaultdict(list)
+    for x in tensors:
+        alike[x.shape, x.dtype, x.device].append(x)
+    rows = {key: iter(torch.stack(own).cpu().double().numpy()) for key, own in alike.items()}
+    return [next(rows[x.shape, x.dtype, x.device]) for x in tensors]
