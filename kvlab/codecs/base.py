@@ -188,15 +188,21 @@ class Sketch(Codec):
         return Coded(self.approximate(x, site), size, torch.zeros_like(size))
 
 
-def page_bytes(codec: Codec, parts: Parts, site: Site) -> tuple[Tensor, Tensor]:
-    """Payload and metadata bytes, `[pages, heads]` each. Bytes that the heads share are split evenly."""
+def page_bytes(codec: Codec, parts: Parts, site: Site, unpacked: int = 0) -> tuple[Tensor, Tensor]:
+    """Payload and metadata bytes, `[pages, heads]` each. Bytes that the heads share are split evenly.
+
+    `unpacked` is each head's payload that is not among the `parts`.
+    """
     pages, heads = site.shape[:2]
     ragged = codec.ragged_rows(parts, site)
-    payload, metadata = torch.zeros(2, pages, heads, device=site.device).unbind()
-    for name, part in parts.items():
-        total = payload if name.endswith("payload") else metadata
-        if name in ragged:
-            total += ragged[name] * (math.prod(part.shape[1:]) * part.element_size() * ragged[name].shape[1] / heads)
-        else:
-            total += math.prod(part.shape[1:]) * part.element_size() / heads
-    return payload, metadata
+    rows = {name: math.prod(part.shape[1:]) * part.element_size() / heads for name, part in parts.items()}
+
+    def total(payload: bool) -> Tensor:
+        own = [name for name in parts if name.endswith("payload") == payload]
+        fixed = unpacked * payload + sum(rows[name] for name in own if name not in ragged)
+        size = torch.full((pages, heads), float(fixed), device=site.device)
+        for name in filter(ragged.__contains__, own):
+            size += ragged[name] * (rows[name] * ragged[name].shape[1])
+        return size
+
+    return total(True), total(False)

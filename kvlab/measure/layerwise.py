@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
 from kvlab.attention.evicting import Chosen
@@ -12,6 +11,7 @@ from kvlab.attention.readers import OnePassReader
 from kvlab.attention.scoring import Scoring
 from kvlab.attention.views import store_layer
 from kvlab.cache.accounting import Ledger
+from kvlab.cache.store import on_host
 from kvlab.errors import JobError, require
 from kvlab.layout import Layer
 from kvlab.measure.attention import COLUMNS, attention_drift, output_drift, sample_queries
@@ -70,7 +70,7 @@ class Layerwise:
 
         replay(visit)
         self.ledger.settle(scored)
-        for (index, _), largest in zip(peaks, _gathered([peak[None] for _, peak in peaks]), strict=True):
+        for (index, _), largest in zip(peaks, on_host([peak for _, peak in peaks]), strict=True):
             require(
                 not largest > _MEASURABLE,
                 f"Layer {index} holds a value of {largest:.1e}, too large to measure errors on. "
@@ -87,7 +87,7 @@ class Layerwise:
             self._pages.append(frame)
         if drifts:
             rows = [(window, index, head) for index, drift in drifts.items() for head in range(len(drift))]
-            columns = [*np.array(rows).T, *_gathered(list(drifts.values())).T]
+            columns = [*np.array(rows).T, *np.concatenate(on_host(list(drifts.values()))).T]
             frame = pd.DataFrame(dict(zip(("window", "layer_id", "head_id", *COLUMNS), columns, strict=True)))
             _require_finite(frame, "output_error")
             self._attention.append(frame)
@@ -113,11 +113,6 @@ class Layerwise:
         means = pd.concat(self._attention)[list(COLUMNS)].mean().to_dict() if self._attention else {}
         renamed = {"attention_error" if name == "output_error" else str(name): mean for name, mean in means.items()}
         return summarize_pages(self._totals) | renamed
-
-
-def _gathered(figures: list[Tensor]) -> np.ndarray:
-    """The layers' figures, joined and brought over in one copy."""
-    return torch.cat([x.to(figures[0].device) for x in figures]).cpu().double().numpy() if figures else np.zeros(0)
 
 
 def _require_finite(frame: pd.DataFrame, column: str) -> None:

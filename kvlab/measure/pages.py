@@ -1,8 +1,8 @@
 """The page table: each page as it stands at its window's end."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -16,19 +16,19 @@ from kvlab.codecs.base import Codec, Coded
 from kvlab.codecs.formats.grouped import PageMode
 from kvlab.codecs.wrappers.ladder import Ladder
 from kvlab.layout import Kind
-from kvlab.numerics.distortion import nmse, quant_error, token_p95_error
+from kvlab.numerics.distortion import TokenErrors
 from kvlab.pages.modes import describe
 from kvlab.policies.plan import HeadGroup, Plan, Stage
 from kvlab.policies.schedule import Schedule
 from kvlab.results.tables import EXACT_AGES
 
-_ERRORS = {"quant_error": quant_error, "token_p95_error": token_p95_error, "nmse": nmse}
+_ERRORS = ("quant_error", "token_p95_error", "nmse")
 _NOTES = ("trial_quant_error", "trial_token_p95_error", "clipped")
 
 
 @dataclass(frozen=True)
 class _Block:
-    """`count` consecutive pages of `size` tokens, for each head of a group. Figures are `[heads, count]`."""
+    """`count` consecutive pages of `size` tokens, for each head of a group."""
 
     group: HeadGroup
     kind: Kind
@@ -36,12 +36,13 @@ class _Block:
     size: int
     count: int
     stage: Stage | None
-    figures: dict[str, Tensor]
+    by_token: tuple[Tensor, ...] = ()  # of `TokenErrors`, `[1, heads, tokens]`
+    by_unit: Mapping[str, Tensor] = field(default_factory=dict)  # `[1, heads, units]`, from the sink on
 
     @property
     def form(self) -> tuple[Any, ...]:
         """All but its layer and its figures' values."""
-        group, figures = self.group, [(name, x.device) for name, x in self.figures.items()]
+        group, figures = self.group, [(name, x.device) for name, x in self.by_unit.items()]
         heads = group.heads, group.kind, group.channels, group.layer.channels(self.kind), bool(group.stages)
         return *heads, self.kind, self.start, self.size, self.count, self.stage, *figures
 
@@ -60,13 +61,11 @@ class PageTable:
         edges = [length, *(schedule.boundary(length, stage.recent) for stage in group.stages), schedule.sink]
         for kind in filter(self._stored.__contains__, group.kinds):
             if sinks := min(schedule.sink, length):
-                self._blocks.append(_Block(group, kind, 0, sinks, 1, None, {}))
+                self._blocks.append(_Block(group, kind, 0, sinks, 1, None))
             for age in reversed(range(len(edges) - 1)):
                 for start, size, count in _cut(schedule, edges[age + 1], edges[age]):
-                    figures = _measure(schedule, group, kind, x, stored[age - 1], start, size, count) if age else {}
-                    self._blocks.append(
-                        _Block(group, kind, start, size, count, group.stages[age - 1] if age else None, figures)
-                    )
+                    block = _Block(group, kind, start, size, count, group.stages[age - 1] if age else None)
+                    self._blocks.append(_measured(block, x, stored[age - 1], schedule.sink) if age else block)
 
     def frame(self, window: int) -> pd.DataFrame:
         """Layers mostly have like blocks. Those come over together, and texts are numbers until the rows are sorted."""
@@ -107,9 +106,7 @@ class PageTable:
         }
         if block.stage is None:
             return place | self._exact_columns(block, channels)
-        figures = {
-            name: torch.stack([each.figures[name] for each in blocks]).cpu().double().numpy() for name in block.figures
-        }
+        figures = {name: x.cpu().double().numpy() for name, x in _by_page(blocks, self._plan.schedule).items()}
         ladder = _ladder_in(block.stage.codec)
         codecs = [candidate.codec for candidate in ladder.candidates] if ladder else [block.stage.codec]
         choice = figures["choice"].astype(int) if ladder else 0
@@ -175,23 +172,30 @@ def _cut(schedule: Schedule, start: int, stop: int) -> Iterator[tuple[int, int, 
     return (run for run in runs if run[1] and run[2])
 
 
-def _measure(
-    schedule: Schedule, group: HeadGroup, kind: Kind, x: Tensor, coded: Coded, start: int, size: int, count: int
-) -> dict[str, Tensor]:
-    offset, tokens = start - schedule.sink, size * count
-    y = group.only(kind, coded.values)[0, :, offset : offset + tokens].unflatten(1, (count, size))
-    original = group.only(kind, x)[0, :, start : start + tokens].unflatten(1, (count, size)).to(y.dtype)
+def _measured(block: _Block, x: Tensor, coded: Coded, sink: int) -> _Block:
+    """A layer gets only as far as its tokens' figures. The rest is done for all layers at once."""
+    original, decoded = (
+        block.group.only(block.kind, each).narrow(2, block.start - first, block.size * block.count)
+        for each, first in ((x, 0), (coded.values, sink))
+    )
+    errors = TokenErrors.between(original, decoded)
+    by_unit = {**coded.notes, "payload": coded.payload_bytes, "metadata": coded.metadata_bytes}
+    return replace(block, by_token=(errors.absolute, errors.error, errors.size), by_unit=by_unit)
 
-    def by_page(figure: Tensor) -> Tensor:
-        units = figure[0, :, offset // schedule.unit : (offset + tokens) // schedule.unit]
-        return units.unflatten(1, (count, -1)).float()
 
-    return {
-        **{name: error(original, y) for name, error in _ERRORS.items()},
-        **{name: by_page(note).mean(-1) for name, note in coded.notes.items()},
-        "payload": by_page(coded.payload_bytes).sum(-1),
-        "metadata": by_page(coded.metadata_bytes).sum(-1),
-    }
+def _by_page(blocks: Sequence[_Block], schedule: Schedule) -> dict[str, Tensor]:
+    """The figures of like blocks, `[blocks, heads, count]`."""
+    block = blocks[0]
+    absolute, error, size = (
+        torch.cat(own).unflatten(2, (block.count, -1)) for own in zip(*(each.by_token for each in blocks), strict=True)
+    )
+    errors = TokenErrors(absolute, error, size, block.group.layer.channels(block.kind))
+    figures = {name: getattr(errors, name) for name in _ERRORS}
+    units = slice(schedule.units(block.start), schedule.units(block.start + block.size * block.count))
+    for name in block.by_unit:
+        own = torch.cat([each.by_unit[name] for each in blocks])[..., units].unflatten(2, (block.count, -1)).float()
+        figures[name] = own.sum(-1) if name in ("payload", "metadata") else own.mean(-1)
+    return figures
 
 
 def _reasons(ladder: Ladder, refusals: np.ndarray) -> np.ndarray:

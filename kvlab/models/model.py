@@ -1,7 +1,7 @@
 """A loaded model that runs under kvlab's readers."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -57,7 +57,7 @@ class Model:
         """Within the block, one pass of the model with the yielded arguments has `reader` for its attention."""
         forget_longer_sequences(self.hf, self.device)
         cache = ReaderCache(self.hf.config, self.layout, reader)
-        with hooked(self.configs, cache), fast_linears(self.hf):
+        with hooked(self.configs, cache), fast_linears(self.hf) if self.device.type == "cpu" else nullcontext():
             yield {CACHE_ARGUMENT: cache, "use_cache": True}
         cache.check_every_layer_ran()
 

@@ -172,7 +172,7 @@ class Plan:
     def unit_positions(self, first: int, count: int, device: torch.device, batch: int = 1) -> Tensor:
         """`[batch * count, unit]`: the positions of `count` units from `first` on, for each sequence."""
         start, stop = self.schedule.start(first), self.schedule.start(first + count)
-        return torch.arange(start, stop, device=device).view(count, self.schedule.unit).repeat(batch, 1)
+        return torch.arange(start, stop, device=device).expand(batch, -1).reshape(-1, self.schedule.unit)
 
 
 def make_plan(policy: Policy, layout: Layout) -> Plan:

@@ -42,6 +42,5 @@ class Packed(Codec):
 
     def round_trip(self, x: Tensor, site: Site) -> Coded:
         codes, metadata = self.quantize(x.detach(), site)
-        payload_bytes, metadata_bytes = page_bytes(self, metadata, site)
-        payload_bytes += site.shape[2] * self.token_bytes(site)
-        return Coded(self.restore(codes, metadata, site).to(dtype=site.dtype), payload_bytes, metadata_bytes)
+        sizes = page_bytes(self, metadata, site, site.shape[2] * self.token_bytes(site))
+        return Coded(self.restore(codes, metadata, site).to(dtype=site.dtype), *sizes)

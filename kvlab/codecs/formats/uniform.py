@@ -10,6 +10,7 @@ from kvlab.codecs.base import Parts, Site
 from kvlab.codecs.formats.grouped import MIN_SCALE, GroupPacked, WordOrder, split_groups
 from kvlab.codecs.formats.scaled import Scaled
 from kvlab.numerics.casts import saturate
+from kvlab.numerics.floats import constant
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,12 @@ class Uniform(GroupPacked, Scaled):
     def quantize(self, x: Tensor, site: Site) -> tuple[Tensor, Parts]:
         """Whole numbers of steps, `[pages, heads, tokens, groups, size]`, and the metadata."""
         groups = split_groups(x, self.group_size)
-        low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+        if x.is_cpu:  # where aminmax is slower
+            low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+        else:
+            low, high = groups.aminmax(dim=-1, keepdim=True)
         span = high - low if self.scheme == "affine" else torch.maximum(high, -low)
-        scales = (span / span.new_full((), self._top)).clamp_(MIN_SCALE, torch.finfo(x.dtype).max)
+        scales = (span / constant(self._top, x.device, x.dtype)).clamp_(MIN_SCALE, torch.finfo(x.dtype).max)
         metadata = {"scales": saturate(scales[..., 0])}
         if self.scheme == "symmetric":
             return (groups / scales).round_(), metadata

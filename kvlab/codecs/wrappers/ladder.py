@@ -9,7 +9,7 @@ from torch import Tensor
 from kvlab.codecs.base import Codec, Coded, Parts, Sample, Site, Traits
 from kvlab.codecs.wrappers.candidates import Candidate, LadderTier, page_statistics
 from kvlab.errors import require
-from kvlab.numerics.distortion import quant_error, token_p95_error
+from kvlab.numerics.distortion import TokenErrors
 
 _TAG = "ladder_tag"
 _MAX_CANDIDATES = 15  # so that a code of refusals is exact in float32
@@ -150,8 +150,9 @@ class Ladder(Codec):
         for index, candidate in enumerate(self._gated):
             accepted = allowed = candidate.allows(waiting, **statistics)
             if candidate.has_trial:
-                mean_error = torch.where(allowed, quant_error(x, decoded[index]), mean_error)
-                p95_error = torch.where(allowed, token_p95_error(x, decoded[index]), p95_error)
+                errors = TokenErrors.between(x, decoded[index])
+                mean_error = torch.where(allowed, errors.quant_error, mean_error)
+                p95_error = torch.where(allowed, errors.token_p95_error, p95_error)
                 accepted = candidate.allows(allowed, quant_error=mean_error, token_p95_error=p95_error)
             waiting = waiting & ~accepted
             choice = choice + waiting
