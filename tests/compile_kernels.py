@@ -9,7 +9,7 @@ from importlib import import_module
 from types import SimpleNamespace
 
 from triton.backends.compiler import GPUTarget
-from triton.runtime import driver
+from triton.runtime import MockTensor, driver
 
 
 def pretend_card(capability):
@@ -21,10 +21,15 @@ def pretend_card(capability):
     )
 
 
+def mocked(argument):
+    """Triton takes a dtype for a tensor, but not within a tuple."""
+    return tuple(map(mocked, argument)) if isinstance(argument, tuple) else MockTensor.wrap_dtype(argument)
+
+
 if __name__ == "__main__":
     for module, name, arguments, options in pickle.load(sys.stdin.buffer):
         for capability in (80, 90):
             driver.set_active(pretend_card(capability))
-            compiled = getattr(import_module(module), name).warmup(*arguments, grid=(1,), **options)
+            compiled = getattr(import_module(module), name).warmup(*map(mocked, arguments), grid=(1,), **options)
             assert compiled.asm["cubin"] and f"sm_{capability}" in compiled.asm["ptx"]
             print(compiled.metadata.shared)

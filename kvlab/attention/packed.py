@@ -1,47 +1,82 @@
-"""A decoding step that attends straight from packed pages. Each view's spans are merged by log-sum-exp."""
+"""A decoding step that attends straight from packed pages. Each view's spans are merged by log-sum-exp.
+
+The host is the limit, so a layer takes two launches, and from one sealed page to the next it reuses all else.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import import_module
+from functools import cache
 from importlib.util import find_spec
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kvlab.attention import kernels
 from kvlab.attention.attend import attend
-from kvlab.attention.backends import merged
 from kvlab.attention.choice import TO_PLAIN, check_once, noise
 from kvlab.attention.packings import PARTS, Packing, is_known, packings, stored_by
 from kvlab.attention.scoring import Scoring
 from kvlab.attention.views import age_ranges, assemble, staged_query, stages_reached, view_query
-from kvlab.cache.group import EXACT_STORES, GroupCache, Step
+from kvlab.cache.batch import TAIL_TOKENS, BatchCache, Tail
+from kvlab.cache.group import EXACT_STORES, GroupCache
 from kvlab.cache.store import Indices, PageStore, on_device
 from kvlab.codecs.formats.fp8 import Fp8
 from kvlab.errors import require
 from kvlab.layout import Layer
-from kvlab.policies.plan import HeadGroup, Plan
+from kvlab.policies.plan import HeadGroup, Plan, Stage
 
-KERNELS = "kvlab.attention.packed_triton"  # imported on first use, as only CUDA has Triton
+KERNELS = "kvlab.attention.packed_triton"
 # Measured on an H200 for M0 at 4 bits and 128 channels: 16 pages of 64 tokens a program, 4 warps and 3 stages.
 _TILE, _SPAN, _WARPS, _STAGES = 64, 16, 4, 3
 _TILE_BYTES = _TILE * 128 * 2  # wider tokens take a shorter tile, to fit in shared memory
 
+Layouts = Sequence[Sequence[Packing]]  # of the keys' and the values' stores
+
+
+@dataclass(frozen=True, eq=False)
+class _Shape:
+    """The kernels' constants. Each launch hashes them, so equal ones are one object."""
+
+    keys: tuple[Packing, ...]  # by view
+    values: tuple[Packing, ...]
+    spans: tuple[int, ...]  # the tiles of a program
+    kv_heads: int
+    group: int  # the query heads of each
+    rows: int  # those, padded
+    tile: int
+    cap: float | None
+    tail: int = TAIL_TOKENS
+
+
+_shape = cache(_Shape)
+
+
+@dataclass(frozen=True)
+class _Views:
+    """Where each view's pages lie in the stores. Layers that are alike share it."""
+
+    stores: list[list[int]]  # by view, of the keys and of the values
+    spans: tuple[int, ...]
+    places: Tensor  # see `attend_spans`
+    tables: list[Tensor]  # which `places` points to
+    outputs: Tensor  # room for those of the spans, `[batch * query_heads, slots, channels]`
+    totals: Tensor
+
 
 @dataclass(frozen=True)
 class _Reading:
-    """How a step reads one view. The pairs are the keys' and the values'. Layers that are alike share it."""
+    """How a layer reads its stores, for as long as they stay as they are."""
 
-    stores: tuple[int, ...]
-    tables: tuple[tuple[Tensor, int], ...]  # each with the token at which it starts
-    bounds: Tensor  # [batch, 3]: the first tile, the first token and one past the last
-    span: int  # the tiles of a program
-    spans: int
+    shape: _Shape
+    views: _Views
+    addresses: Tensor  # see `attend_spans`
+    head_scales: list[Tensor | None]  # which `addresses` points to
+    transforms: list[list[tuple[HeadGroup, Stage]]]  # of the query, by view
 
 
-def layer_packings(plan: Plan, layer: Layer) -> list[Sequence[Packing]] | None:
-    """Of the keys' and the values' stores, or None if the layer takes the general path."""
+def layer_packings(plan: Plan, layer: Layer) -> Layouts | None:
+    """None if the layer takes the general path."""
     groups = plan.groups[layer.index]
     stages = [stage for group in groups for stage in group.stages]
     if layer.latent or [group.kind for group in groups] != ["K", "V"] or not all(is_known(s.codec) for s in stages):
@@ -50,99 +85,82 @@ def layer_packings(plan: Plan, layer: Layer) -> list[Sequence[Packing]] | None:
     return [own for own in both if own] if all(both) else None
 
 
-def check_packed(plan: Plan, layer: Layer, layouts: Sequence[Sequence[Packing]], q: Tensor, scoring: Scoring) -> None:
-    require(q.is_cuda or find_spec("triton"), f"attention=triton needs Triton, which is not installed. {TO_PLAIN}")
-    require(not q.is_cpu or _kernels().INTERPRETED, f"attention=triton needs CUDA or TRITON_INTERPRET=1. {TO_PLAIN}")
-    recents = (tuple(stage.recent for stage in group.stages) for group in plan.groups[layer.index])
-    case = *layouts, *recents, plan.schedule, layer.kv_heads, scoring.softcap, scoring.sinks is None
-    check_once("triton", q, case, lambda: _both(plan, layer, layouts, q, scoring))
-
-
 def attend_packed(
-    plan: Plan,
-    caches: Sequence[GroupCache],
-    layouts: Sequence[Sequence[Packing]],
-    step: Step,
-    q: Tensor,
-    scoring: Scoring,
+    batch: BatchCache, layer: Layer, layouts: Layouts, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
 ) -> Tensor:
-    """The output of `q`, `[batch, query_heads, 1, channels]`, once the keys' and values' `caches` hold its token."""
-    groups, (batch, heads, _, _) = [own.group for own in caches], q.shape
-    widest = max(own.width for layout in layouts for own in layout)
-    tile = min(_TILE, _TILE_BYTES // (widest * q.dtype.itemsize))
-    key = groups[0].layer.reach, *(tuple(s.recent for s in group.stages) for group in groups), tile, q.device
-    if key not in step.readings:
-        step.readings[key] = _readings(plan, caches, step.after, tile, q.device)
-    readings: list[_Reading] = step.readings[key]
-    held = [
-        own.stores[number].addresses(PARTS[: layout[number].parts]).ravel()
-        for reading in readings
-        for own, layout, number in zip(caches, layouts, reading.stores, strict=True)
-    ]
-    addresses, firsts = _upload(np.concatenate(held), q.device), iter(np.cumsum([0, *map(len, held)]).tolist())
-    slot, slots, kv_heads = 0, sum(reading.spans for reading in readings), len(groups[0].heads)
-    outputs = q.new_empty(batch, heads, 1, slots, groups[1].channels, dtype=torch.float32)
-    totals = q.new_empty(batch, heads, 1, slots, dtype=torch.float32)
-    for reading in readings:
-        query, sides = q, list[Any]()
-        if reading.stores[0] >= EXACT_STORES:
-            stage = groups[0].stages[reading.stores[0] - EXACT_STORES]
-            if stage.codec.traits.transforms_query:
-                query = staged_query(plan, [(groups[0], stage)], q, step.before[:, None])
-        for group, number, (table, origin) in zip(groups, reading.stores, reading.tables, strict=True):
-            sides += [table, _head_scales(plan, group, number, q), table.shape[1], origin, next(firsts)]
-        launch(
-            (batch * kv_heads, reading.spans),
-            query.contiguous(),
-            *(reading.bounds, addresses, outputs, totals, *sides, slot, slots, scoring.scale),
-            K=layouts[0][reading.stores[0]],
-            V=layouts[1][reading.stores[1]],
-            CAP=scoring.softcap and float(scoring.softcap),
-            G=kv_heads,
-            R=heads // kv_heads,
-            ROWS=max(1 << (heads // kv_heads - 1).bit_length(), 16),
-            TILE=tile,
-            SPAN=reading.span,
-            num_warps=_WARPS,
-            num_stages=_STAGES,
-        )
-        slot += reading.spans
-    return merged(outputs, totals, scoring).to(q.dtype)
+    """Take one token of each sequence, and give the output of `q`, `[batch, query_heads, 1, channels]`."""
+    if layer.index not in batch.tails:
+        _check(batch.plan, layer, layouts, q, scoring)
+    return _step(batch, layer, layouts, q, k, v, scoring)
 
 
-def launch(grid: tuple[int, int], q: Tensor, *arguments: Any, **constants: Any) -> None:
-    if not q.is_meta:
-        with torch.cuda.device_of(q):
-            _kernels().attend_view[grid](q, *arguments, **constants)
+def _step(
+    batch: BatchCache, layer: Layer, layouts: Layouts, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
+) -> Tensor:
+    if (tail := batch.grow_tail(layer.index, k, v)) is None:
+        reading = _reading(batch, batch.append(layer.index, k, v), layouts, q, scoring)
+        tail = batch.tails[layer.index] = Tail(batch.step.after, reading)
+    shape, views, q, device = tail.reading.shape, tail.reading.views, q.contiguous(), q.device
+    queries = tuple(
+        staged_query(batch.plan, own, q, batch.step.before[:, None]).contiguous() if own else q
+        for own in tail.reading.transforms
+    )
+    rows, slots, channels = views.outputs.shape
+    shared, output = (views.outputs, views.totals, scoring.scale, shape), q.new_empty(*q.shape[:3], channels)
+    grid, stores = (rows // shape.group, slots), (queries, views.places, tail.reading.addresses)
+    kernels.launch(KERNELS, "attend_spans", device, grid, *stores, *shared, num_warps=_WARPS, num_stages=_STAGES)
+    newest = (k.contiguous(), v.contiguous(), *tail.tokens) if tail.count else None
+    kernels.launch(KERNELS, "merge", device, (rows,), q, newest, scoring.sinks, output, tail.count, slots, *shared)
+    return output
 
 
-def _kernels() -> Any:
-    return import_module(KERNELS)
+def _reading(batch: BatchCache, caches: list[GroupCache], layouts: Layouts, q: Tensor, scoring: Scoring) -> _Reading:
+    plan, known, groups = batch.plan, batch.step.readings, [own.group for own in caches]
+    tile = min(_TILE, _TILE_BYTES // (max(own.width for layout in layouts for own in layout) * q.dtype.itemsize))
+    recents = (tuple(stage.recent for stage in group.stages) for group in groups)
+    chunks = (store.counts.tobytes() for own in caches for store in own.stores)
+    key = groups[0].layer.reach, *recents, *chunks, tile, q.shape, groups[1].channels, q.device
+    if key not in known:
+        known[key] = _views(plan, caches, batch.step.after, tile, q)
+    views: _Views = known[key]
+    sides = [each for stores in views.stores for each in zip(caches, layouts, stores, strict=True)]
+    scales = [_head_scales(plan, own.group, number, q) for own, _, number in sides]
+    held = [own.stores[number].addresses(PARTS[: layout[number].parts]).ravel() for own, layout, number in sides]
+    firsts = np.cumsum([2 * len(sides), *map(len, held)])[:-1]
+    heading = np.stack([firsts, [0 if x is None else x.data_ptr() for x in scales]], 1).ravel()
+    keys, values = (tuple(layouts[side][own[side]] for own in views.stores) for side in (0, 1))
+    kv_heads, cap = len(groups[0].heads), scoring.softcap and float(scoring.softcap)
+    group = q.shape[1] // kv_heads
+    stages = [groups[0].stages[: max(own[0] + 1 - EXACT_STORES, 0)][-1:] for own in views.stores]
+    return _Reading(
+        _shape(keys, values, views.spans, kv_heads, group, kernels.padded_width(group), tile, cap),
+        views,
+        _upload(np.concatenate([heading, *held]), q.device),
+        scales,
+        [[(groups[0], stage) for stage in own if stage.codec.traits.transforms_query] for own in stages],
+    )
 
 
-def _readings(
-    plan: Plan, caches: Sequence[GroupCache], lengths: Indices, tile: int, device: torch.device
-) -> list[_Reading]:
-    schedule, readings = plan.schedule, []
-    for ages in age_ranges(schedule, [own.group for own in caches]):
+def _views(plan: Plan, caches: Sequence[GroupCache], lengths: Indices, tile: int, q: Tensor) -> _Views:
+    """A view that no sequence reads takes no slot, and keeps its place so that the kernel stays the same."""
+    schedule, stores, spans, places, tables, slots = plan.schedule, [], [], [], [], 0
+    for ages in age_ranges(schedule, [own.group for own in caches])[not schedule.sink :]:
+        stores.append([0 if ages.sinks else EXACT_STORES - 1 + stages_reached(own.group, ages) for own in caches])
+        spans.append(_SPAN if ages.until is None and not ages.sinks else 1)  # only the oldest tokens grow without end
         first, stop = ages.span(lengths)
-        reads = first < stop
-        if not reads.any():
-            continue
         grid = 0 if ages.sinks else schedule.sink  # tiles lie on the grid of the pages
-        base = first - (first - grid) % tile
-        reached = [stages_reached(own.group, ages) for own in caches]
-        stores = tuple(0 if ages.sinks else EXACT_STORES - 1 + count for count in reached)
-        tables = []
-        for own, number in zip(caches, stores, strict=True):
-            start, unit = (0, 1) if number < EXACT_STORES else (schedule.sink, schedule.unit)
-            units = slice((int(base[reads].min()) - start) // unit, -((start - int(stop[reads].max())) // unit))
-            tables.append((_table(own.stores[number], units, device), start + units.start * unit))
-        span = _SPAN if ages.until is None and not ages.sinks else 1  # only the oldest tokens grow without end
-        spans = -(-int((stop - base)[reads].max()) // (span * tile))
-        bounds = _upload(np.stack([base * reads, first * reads, stop * reads], 1).astype(np.int32), device)
-        readings.append(_Reading(stores, tuple(tables), bounds, span, spans))
-    return readings
+        reads, base, sides, slot = first < stop, first - (first - grid) % tile, np.zeros((2, 3), np.int64), slots
+        if reads.any():
+            for side, own, number in zip(sides, caches, stores[-1], strict=True):
+                start, unit = (0, 1) if number < EXACT_STORES else (schedule.sink, schedule.unit)
+                units = slice((int(base[reads].min()) - start) // unit, -((start - int(stop[reads].max())) // unit))
+                tables.append(table := _table(own.stores[number], units, q.device))
+                side[:] = table.data_ptr(), table.shape[1], start + units.start * unit
+            slots += -(-int((stop - base)[reads].max()) // (spans[-1] * tile))
+        places += [[slot, slots], sides.ravel(), (np.stack([base, first, stop]) * reads).T.ravel()]
+    totals = q.new_empty(len(q) * q.shape[1], slots, dtype=torch.float32)
+    outputs = totals.new_empty(*totals.shape, caches[1].group.channels)
+    return _Views(stores, tuple(spans), _upload(np.concatenate(places), q.device), tables, outputs, totals)
 
 
 def _table(store: PageStore, units: slice, device: torch.device) -> Tensor:
@@ -169,23 +187,32 @@ def _head_scales(plan: Plan, group: HeadGroup, number: int, q: Tensor) -> Tensor
     return codec.scales(site).expand(len(group.heads), 1, 1).contiguous()
 
 
-def _both(
-    plan: Plan, layer: Layer, layouts: Sequence[Sequence[Packing]], like: Tensor, scoring: Scoring
-) -> tuple[Tensor, Tensor]:
-    """A step of two sequences of unequal length, in which every stage holds pages."""
-    groups, schedule = plan.groups[layer.index], plan.schedule
+def _check(plan: Plan, layer: Layer, layouts: Layouts, q: Tensor, scoring: Scoring) -> None:
+    require(q.is_cuda or find_spec("triton"), f"attention=triton needs Triton, which is not installed. {TO_PLAIN}")
+    runs = not q.is_cpu or kernels.module(KERNELS).INTERPRETED
+    require(runs, f"attention=triton needs CUDA or TRITON_INTERPRET=1. {TO_PLAIN}")
+    recents = (tuple(stage.recent for stage in group.stages) for group in plan.groups[layer.index])
+    case = *layouts, *recents, plan.schedule, layer.kv_heads, scoring.softcap, scoring.sinks is None
+    check_once("triton", q, case, lambda: _both(plan, layer, layouts, q, scoring))
+
+
+def _both(plan: Plan, layer: Layer, layouts: Layouts, like: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    """Three steps of two sequences of unequal length, in which every stage holds pages. The later ones make a tail."""
+    groups, schedule, fast, plain = plan.groups[layer.index], plan.schedule, [], []
     oldest = max((stage.recent for group in groups for stage in group.stages), default=0)
-    before = schedule.sink + oldest + np.array([1, 2]) * (max(schedule.unit, _TILE) + 3)
-    q = noise(like, 0, 2, like.shape[1], 1, like.shape[3]) * (2 / scoring.scale / like.shape[3] ** 0.5)
-    packed, decoded, step = [], [], Step(before, before + 1)
-    for seed, group in enumerate(groups, 1):
-        old, new = noise(like, seed, 2, len(group.heads), int(before[1]) + 1, group.channels).tensor_split([-1], 2)
-        fast, plain = (GroupCache(plan, group, 2, keep_decoded=False) for _ in range(2))
-        for own in (fast, plain):
-            own.feed(old, Step(0 * before, before))
-        fast.append(new, step)
-        packed.append(fast)
-        decoded.append(plain.feed(new, step))
-    views = assemble(schedule, decoded, int(before[0]) + 1, int(before[1]) + 1)
-    queries = [view_query(plan, view, q, before[:, None]) for view in views]
-    return attend_packed(plan, packed, layouts, step, q, scoring), attend(queries, before, views, scoring)
+    prompts = schedule.sink + oldest + np.array([[1], [2]]) * (max(schedule.unit, _TILE) + 3)
+    packed, decoded = (BatchCache(plan, only=layer.index) for _ in range(2))
+    for step, real in enumerate([np.arange(prompts.max()) < prompts, *[np.ones((2, 1), bool)] * 3]):
+        q = noise(like, 3 * step, 2, like.shape[1], 1, like.shape[3]) * (2 / scoring.scale / like.shape[3] ** 0.5)
+        shapes = ((2, len(group.heads), real.shape[1], group.channels) for group in groups)
+        k, v = (noise(like, seed, *shape) for seed, shape in enumerate(shapes, 3 * step + 1))
+        packed.begin(real)
+        decoded.begin(real)
+        held, before = decoded.feed(layer.index, k, v), decoded.step.before
+        if not step:
+            packed.feed(layer.index, k, v)
+            continue
+        views = assemble(schedule, held, int(before[0]) + 1, int(before[1]) + 1)
+        plain.append(attend([view_query(plan, view, q, before[:, None]) for view in views], before, views, scoring))
+        fast.append(_step(packed, layer, layouts, q, k, v, scoring))
+    return torch.cat(fast), torch.cat(plain)

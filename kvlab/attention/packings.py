@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
+from kvlab.attention.kernels import padded_width
 from kvlab.cache.group import chunk_pages
 from kvlab.codecs.base import Codec
 from kvlab.codecs.formats.fp8 import Fp8, Fp8PerToken
@@ -41,7 +42,7 @@ def stored_by(codec: Codec) -> Codec:
 
 
 def exact_packing(channels: int) -> Packing:
-    width = _width(channels)
+    width = padded_width(channels, _FEWEST_CHANNELS)
     return Packing("exact", channels, width, 1, chunk_pages(1), width, 1, width // 2)
 
 
@@ -59,7 +60,7 @@ def is_known(codec: Codec) -> bool:
 
 
 def _packing(codec: Codec, channels: int, unit: int) -> Packing | None:
-    width, pages = _width(channels), (unit, chunk_pages(unit))
+    width, pages = padded_width(channels, _FEWEST_CHANNELS), (unit, chunk_pages(unit))
     if isinstance(codec, Fp8 | Fp8PerToken):
         own = isinstance(codec, Fp8PerToken)
         shape = channels, width, *pages, width, 1, width // 2
@@ -87,7 +88,3 @@ def _packing(codec: Codec, channels: int, unit: int) -> Packing | None:
         zero=0 if affine else 2 ** (bits - 1) - 1,
         group_major=codec.layout == "group_major",
     )
-
-
-def _width(channels: int) -> int:
-    return max(1 << (channels - 1).bit_length(), _FEWEST_CHANNELS)

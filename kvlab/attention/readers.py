@@ -13,7 +13,7 @@ from kvlab.attention.backends import joined
 from kvlab.attention.choice import Attention, resolved, takes
 from kvlab.attention.evicting import NO_CONTEXT, Chosen, EvictingLayer, by_lane, read_lane
 from kvlab.attention.flex import attend_by
-from kvlab.attention.packed import attend_packed, check_packed, layer_packings
+from kvlab.attention.packed import attend_packed, layer_packings
 from kvlab.attention.scoring import Scoring
 from kvlab.attention.views import Reading, exact_view, padding_last, store_layer, view_query
 from kvlab.cache.accounting import Ledger
@@ -145,8 +145,7 @@ class LiveReader(PlanReader):
         steps = k.shape[2] == 1 and cache.step.before.any()
         if not (layouts and steps and cache.can_append(layer.index, k) and takes("triton", self.attention, q, k, v)):
             return super().__call__(layer, q, k, v, scoring)
-        check_packed(self.plan, layer, layouts, q, scoring)
-        return attend_packed(self.plan, cache.append(layer.index, k, v), layouts, cache.step, q, scoring)
+        return attend_packed(cache, layer, layouts, q, k, v, scoring)
 
     def take(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Iterable[Reading]:
         cache, before = self._cache, self._cache.step.before

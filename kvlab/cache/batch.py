@@ -3,6 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +20,18 @@ from kvlab.errors import require
 from kvlab.numerics.casts import without_autocast
 from kvlab.policies.plan import Plan
 
+TAIL_TOKENS = 64
+
+
+@dataclass
+class Tail:
+    """A layer's tokens of the latest quiet steps. They wait here, so that its stores and what is known of them stay."""
+
+    start: Indices  # each sequence's length without them
+    reading: Any  # what a kernel needs to read the stores
+    count: int = 0
+    tokens: tuple[Tensor, ...] = ()  # the keys and the values, `[TAIL_TOKENS, batch, heads, 1, channels]`
+
 
 class BatchCache:
     """A slot is a column of the model's input. Padding takes a slot, but no position and no memory."""
@@ -28,16 +42,22 @@ class BatchCache:
         self.real: NDArray[np.bool_] = np.zeros((0, 0), bool)  # [batch, slots]: which hold a token
         self.layers: dict[int, list[GroupCache]] = {}
         self.kept: dict[int, list[KeptTokens]] = {}  # for each lane of the layers that evict
+        self.tails: dict[int, Tail] = {}  # by layer. Whatever else uses a layer's stores first moves its tail there
         self.step = Step(self.lengths, self.lengths)
         self.fewest_slots = 0  # `crop` must leave so many, where the cache was made without its oldest tokens
         self.passes_to_record = 0.0
         self._fed: dict[int, set[tuple[torch.dtype, torch.device]]] = defaultdict(set)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._store_tails(*self.tails)  # a copy's tensors lie elsewhere
+        return vars(self)
 
     @property
     def lengths(self) -> Indices:
         return self.real.sum(1)
 
     def groups(self) -> Iterator[GroupCache]:
+        self._store_tails(*self.tails)
         return (group for groups in self.layers.values() for group in groups)
 
     def all_kept(self) -> Iterator[KeptTokens]:
@@ -59,7 +79,7 @@ class BatchCache:
             len(real) == len(self.real), f"The cache holds {len(self.real)} sequences, but the batch has {len(real)}."
         )
         before, self.real = self.lengths, np.hstack([self.real, real])
-        self.step = Step(before, self.lengths, self.passes_to_record > 0, self.step.recorded)
+        self.step = Step(before, before + real.sum(1), self.passes_to_record > 0, self.step.recorded)
         self.passes_to_record = max(self.passes_to_record - 1, 0)
         if self.plan.evict and (self.plan.evict.budget or not self.fewest_slots):
             self.fewest_slots = self.real.shape[1]
@@ -76,6 +96,7 @@ class BatchCache:
         A layer that evicts takes them a lane at a time, each with its own `step` and `kept` tokens.
         """
         self.note_exact(index, k, v)
+        self._store_tails(index)
         with torch.inference_mode():  # which also makes each of a step's many small operations cheaper
             return [own.feed(own.group.gather(k, v), step or self.step) for own in self.lane(index, kept)]
 
@@ -91,10 +112,27 @@ class BatchCache:
     def append(self, index: int, k: Tensor, v: Tensor) -> list[GroupCache]:
         """As `feed`, for one token of each sequence, and without decoding. Gives the layer's groups."""
         self.note_exact(index, k, v)
+        self._store_tails(index)
         with torch.inference_mode():
             for own in self.layers[index]:
                 own.append(own.group.gather(k, v), self.step)
         return self.layers[index]
+
+    def grow_tail(self, index: int, k: Tensor, v: Tensor) -> Tail | None:
+        """In place of `append`, if the step is quiet and the layer's tail has room. The caller writes the last row."""
+        tail = self.tails.get(index)
+        if tail is None or tail.count == TAIL_TOKENS or not all(own.is_quiet(self.step) for own in self.layers[index]):
+            return None
+        tail.tokens = tail.tokens or tuple(x.new_empty(TAIL_TOKENS, *x.shape) for x in (k, v))
+        tail.count += 1
+        return tail
+
+    def _store_tails(self, *indices: int) -> None:
+        for index in indices:
+            if (tail := self.tails.pop(index, None)) and tail.count:
+                with without_autocast(), torch.inference_mode():
+                    for own, tokens in zip(self.layers[index], tail.tokens, strict=True):
+                        own.add_recent(tail.start, tokens[: tail.count])
 
     def record(self) -> None:
         """Free nothing until the next `crop`, so that it can take back any token from now on."""

@@ -20,7 +20,7 @@ from kvlab.policies.plan import HeadGroup, Plan
 from kvlab.policies.schedule import window_start
 
 EXACT_STORES = 2  # the sinks and the recent tokens; each stage's store follows them
-_CHUNK_TOKENS = 256
+_CHUNK_PAGES, _CHUNK_TOKENS = 256, 4096  # the most of each
 Ranges = Sequence[tuple[Indices, Indices]]
 
 
@@ -71,6 +71,7 @@ class _Change:
     stop: int
     arriving: list[_Units]  # in each store
     kept: list[tuple[Indices, Indices] | None]  # the range that stays in each store, or None if nothing goes
+    quiet: bool  # each sequence gains a recent token, and all others are held and read as before
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Step:
 
 
 def chunk_pages(unit: int) -> int:
-    return max(_CHUNK_TOKENS // unit, 1)
+    return min(max(_CHUNK_TOKENS // unit, 1), _CHUNK_PAGES)
 
 
 class GroupCache:
@@ -101,6 +102,7 @@ class GroupCache:
         self._plan, self.group, self._keep_decoded, self.kept = plan, group, keep_decoded, kept
         units = [1] * EXACT_STORES + [plan.schedule.unit] * len(group.stages)
         self.stores = [PageStore(batch, chunk_pages(unit)) for unit in units]
+        self._ages = group.layer.reach, *(stage.recent for stage in group.stages)
         self._decoded: TokenSpan | None = None  # each token as the newest query reads it, and room for more
 
     def feed(self, x: Tensor, step: Step) -> DecodedGroup:
@@ -138,6 +140,15 @@ class GroupCache:
                 source = self._exact(units, x) if number == EXACT_STORES else self._decode(number - 1, units, x)
                 self._seal(number, units, source)
         self._free(change)
+
+    def is_quiet(self, step: Step) -> bool:
+        """Whether a step does no more than add a recent token to each sequence."""
+        return self._change(step, 1).quiet
+
+    def add_recent(self, first: Indices, tokens: Tensor) -> None:
+        """Take the tokens of quiet steps, `[steps, batch, heads, 1, channels]`, from the positions `first` on."""
+        pages = tokens.flatten(0, 1)
+        self.stores[EXACT_STORES - 1].write(*spread(first, first + len(tokens)), Pages({"payload": pages}, len(pages)))
 
     def select(self, sequences: Indices) -> None:
         for store in self.stores:
@@ -182,19 +193,22 @@ class GroupCache:
             store.keep(*own)
 
     def _change(self, step: Step, count: int) -> _Change:
-        key = self.group.layer.reach, *(stage.recent for stage in self.group.stages)
-        if key not in step.changes:
-            before, sequences = step.before, np.arange(len(step.before))
-            new = _Units(sequences, sequences, before[:, None] + np.arange(count))
-            change = step.changes[key] = _Change(new, self._oldest(before), int(before.max()) + count, [], [])
-            pairs = zip(self._ranges(before), self._ranges(step.after), strict=True)
-            for number, ((old_first, old_stop), (first, stop)) in enumerate(pairs):
-                # A page that passes through an age within one pass is still written, as the next age starts from it.
-                skips = number < EXACT_STORES and not step.recorded
-                change.arriving.append(self._units(number, np.maximum(old_stop, first) if skips else old_stop, stop))
-                leaving = ((np.minimum(first, old_stop) if skips else first) > old_first).any() or step.follows_recorded
-                change.kept.append((first, stop) if leaving and not step.recorded else None)
-        return step.changes[key]
+        if known := step.changes.get(self._ages):
+            return known
+        before, sequences, arriving, kept = step.before, np.arange(len(step.before)), [], []
+        pairs = zip(self._ranges(before), self._ranges(step.after), strict=True)
+        for number, ((old_first, old_stop), (first, stop)) in enumerate(pairs):
+            # A page that passes through an age within one pass is still written, as the next age starts from it.
+            skips = number < EXACT_STORES and not step.recorded
+            arriving.append(self._units(number, np.maximum(old_stop, first) if skips else old_stop, stop))
+            leaving = ((np.minimum(first, old_stop) if skips else first) > old_first).any() or step.follows_recorded
+            kept.append((first, stop) if leaving and not step.recorded else None)
+        sinks, recent, *staged = (len(units.units) for units in arriving)
+        slides = (window_start(step.after, self.group.layer.reach) > window_start(before, self.group.layer.reach)).any()
+        quiet = recent == len(before) and not (sinks or any(staged) or any(kept) or slides)
+        new = _Units(sequences, sequences, before[:, None] + np.arange(count))
+        step.changes[self._ages] = _Change(new, self._oldest(before), int(before.max()) + count, arriving, kept, quiet)
+        return step.changes[self._ages]
 
     def _open(self, x: Tensor, lengths: Indices, start: int, stop: int) -> TokenSpan:
         """What sequences of `lengths` hold, decoded, with room for the positions `start .. stop - 1`."""

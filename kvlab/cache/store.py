@@ -103,7 +103,8 @@ class PageStore:
         if stop > width:
             self.table = np.hstack([self.table, np.full((batch, stop - width + width // 4), _ABSENT, np.int32)])
         self.table[sequences, units] = self.add(pages)
-        self._held = slice(min(self._held.start, int(units.min())), max(self._held.stop, stop))
+        start = min(self._held.start if self._held.stop else stop, int(units.min()))
+        self._held = slice(start, max(self._held.stop, stop))
 
     def read(self, sequences: Indices, units: Indices) -> Parts:
         numbers, ends = self.table[sequences, units], self.counts.cumsum()

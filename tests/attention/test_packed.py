@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import kvlab
-from kvlab.attention import choice, packed
+from kvlab.attention import choice, kernels, packed
 from kvlab.attention.readers import LiveReader
 from kvlab.attention.scoring import Scoring
+from kvlab.cache import batch
 from kvlab.cache.batch import BatchCache
 from kvlab.errors import JobError
 from kvlab.layout import Layer, Layout
@@ -48,18 +49,23 @@ CASES = {
 
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):
-    """Short spans, so that a short sequence has several."""
-    grids, launch = [], packed.launch
+    """For each step of a layer, the tokens in its tail. Spans are short, so that a short sequence has several."""
+    tails, launch = [], kernels.launch
+
+    def noting(home, name, device, grid, *arguments, **options):
+        tails.extend([arguments[4]] if name == "merge" else [])
+        launch(home, name, device, grid, *arguments, **options)
+
     monkeypatch.setattr(packed, "_SPAN", 2)
-    monkeypatch.setattr(packed, "launch", lambda grid, *a, **k: grids.append(grid) or launch(grid, *a, **k))
-    return grids
+    monkeypatch.setattr(kernels, "launch", noting)
+    return tails
 
 
-def decode(plan, attention, device, dtype, scoring):
-    """Two steps after prompts of 155 and 92 tokens. In the second, one sequence has only padding."""
+def decode(plan, attention, device, dtype, scoring, passes=([155, 92], [1, 1], [1, 0])):
+    """By default two steps after the prompts. In the second, one sequence has only padding."""
     cache, (layer,), generator = BatchCache(plan), plan.layout.layers, torch.Generator().manual_seed(0)
     reader, outputs = LiveReader(cache, attention=attention), []
-    for lengths in ([155, 92], [1, 1], [1, 0]):
+    for lengths in passes:
         q, k, v = (torch.randn(2, lengths[0], h, layer.k_channels, generator=generator) for h in (6, 2, 2))
         cache.begin(np.arange(lengths[0]) < np.array(lengths)[:, None])
         output = reader(layer, *(x.to(device, dtype).transpose(1, 2) for x in (2 * q, k, v)), scoring)
@@ -68,11 +74,11 @@ def decode(plan, attention, device, dtype, scoring):
     return torch.cat(outputs[1:]), [x for group in cache.groups() for own in group.stores for x in own.tensors()]
 
 
-def compare(policy, channels, reach, device, dtype=torch.float32, error=2e-5, **scoring):
+def compare(policy, channels, reach, device, dtype=torch.float32, error=2e-5, steps=(), **scoring):
     plan = make_plan(policy, Layout((Layer(0, 2, channels, channels, **reach),), 1, "llama"))
     scoring = Scoring(channels**-0.5, **scoring)
     (ours, our_pages), (theirs, their_pages) = (
-        decode(plan, way, device, dtype, scoring) for way in ("triton", "plain")
+        decode(plan, way, device, dtype, scoring, *steps) for way in ("triton", "plain")
     )
     torch.testing.assert_close(ours, theirs, atol=error, rtol=error)
     torch.testing.assert_close(our_pages, their_pages, atol=0, rtol=0)
@@ -83,6 +89,62 @@ def test_a_step_equals_the_plain_path_and_leaves_the_same_pages(case, device, la
     monkeypatch.setattr(packed, "check_once", lambda *_: None)
     compare(*CASES[case], device)
     assert len(launches) >= 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float16, 4e-3), (torch.bfloat16, 3e-2)])
+@pytest.mark.parametrize("case", CASES)
+def test_the_matrix_units_read_every_format(case, dtype, error, device):
+    """16-bit products compile to other code than float32's, and the interpreter runs neither."""
+    compare(*CASES[case], device, dtype, error)
+
+
+@pytest.mark.parametrize(
+    ("reach", "tails"),
+    [
+        ({}, [0, 1, 0, 1, 2, 0, 0]),
+        ({"window": 22}, [0, 0]),
+        ({"window": 22, "chunked": True}, [0, 0, 0, 1]),
+    ],
+)
+def test_the_tokens_of_quiet_steps_wait_in_the_tail(reach, tails, device, launches, monkeypatch):
+    """It ends when a page is sealed, it is full, a sequence has padding, or the window moves."""
+    monkeypatch.setattr(packed, "check_once", lambda *_: None)
+    monkeypatch.setattr(batch, "TAIL_TOKENS", 2)
+    passes = ([21, 13], *[[1, 1]] * 6, [1, 0])[: 1 + len(tails)]
+    policy = uniform({"name": "quantized_query", "inner": m0(4), "queries": "q8_0"}, m0(8), 6, sink=2, page_size=8)
+    compare(policy, 32, reach, device, steps=[passes], softcap=3.0, sinks=torch.linspace(-1, 4, 6, device=device))
+    assert launches == tails
+
+
+@torch.no_grad()
+def test_whatever_looks_at_a_cache_finds_the_tokens_of_its_tail(device, launches, tmp_path, monkeypatch):
+    monkeypatch.setattr(packed, "check_once", lambda *_: None)
+    model, seen = tiny_model("llama").to(device), {}
+    ids = iter(torch.randint(256, (2, 40), generator=torch.Generator().manual_seed(0)).to(device).split(1, 1))
+    prompt, steps = torch.cat([next(ids) for _ in range(8)], 1), list(ids)
+
+    def reloaded(cache):
+        cache.save(tmp_path / "cache")
+        return kvlab.PagedCache.load(tmp_path / "cache", model, attention=cache.attention)
+
+    looks = [
+        copy.deepcopy,
+        reloaded,
+        lambda cache: cache.reorder_cache(torch.tensor([1, 0])) or cache,
+        lambda cache: cache.crop(-1) or cache,
+        lambda cache: model(prompt[:, :2], past_key_values=cache).past_key_values,
+    ]
+    for attention in ("plain", "triton"):
+        cache = kvlab.PagedCache(model, uniform(m0(4), m0(4), 30), attention=attention)
+        model(prompt, past_key_values=cache)
+        tokens, logits = iter(steps), []
+        for look in [*looks, lambda cache: cache]:
+            logits += [model(next(tokens), past_key_values=cache).logits for _ in range(2)]
+            cache = look(cache)
+        seen[attention] = logits, cache.nbytes
+    torch.testing.assert_close(seen["triton"], seen["plain"], atol=1e-4, rtol=0)
+    assert launches.count(1) == launches.count(0) > 0
 
 
 def test_several_ages_a_soft_cap_and_learned_sinks_in_16_bits(device):
@@ -140,11 +202,17 @@ def test_pages_of_another_dtype_are_not_read_as_the_queries(device, launches, tm
 
 def test_a_kernel_that_is_wrong_or_cannot_run_is_an_error_that_names_the_switch(device, monkeypatch):
     monkeypatch.setattr(choice, "_passed", set())
-    merged = packed.merged
-    monkeypatch.setattr(packed, "merged", lambda outputs, totals, scoring: merged(outputs, totals * 0, scoring))
+    grow_tail = BatchCache.grow_tail
+
+    def forgetting(self, *arguments):
+        if (tail := grow_tail(self, *arguments)) and tail.count > 1:
+            tail.tokens[1].fill_(30)
+        return tail
+
+    monkeypatch.setattr(BatchCache, "grow_tail", forgetting)
     with pytest.raises(JobError, match=r"differs from the plain one.*backend\.attention=plain"):
         compare(*CASES["m0-4-2"], device)
-    monkeypatch.setattr(packed, "launch", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(kernels, "launch", lambda *_, **__: 1 / 0)
     with pytest.raises(JobError, match=r"cannot run.*backend\.attention=plain.*division"):
         compare(*CASES["m0-4-2"], device)
 
