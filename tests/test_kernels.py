@@ -10,13 +10,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import kvlab
-from kvlab.attention import packed
+from kvlab.attention import kernels
 from kvlab.attention.scoring import Scoring
 from kvlab.layout import Layer, Layout
+from kvlab.measure.logits import drift_figures
 from kvlab.policies.plan import make_plan
 from tests.attention.test_packed import decode, m0, uniform
+from tests.devices import Layered
 from tests.prefix.test_rans import example
 
 RANS = "kvlab.prefix.rans_triton"
@@ -28,24 +31,28 @@ def test_the_kernels_compile(tmp_path, monkeypatch):
     launches = {}
 
     def note(module, name, arguments, options):
-        types = [x.dtype if torch.is_tensor(x) else x for x in arguments]
-        launches[name, options.get("K"), options.get("V")] = module, name, types, options
+        types = tree_map_only(torch.Tensor, lambda x: x.dtype, arguments)
+        launches[name, str(types)] = module, name, types, options
 
-    monkeypatch.setattr(packed, "launch", lambda _, *a, **k: note(packed.KERNELS, "attend_view", a, k))
+    monkeypatch.setattr(kernels, "launch", lambda module, name, _, __, *a, **k: note(module, name, a, k))
     for policy, softcap in [
         (uniform(m0(4), m0(2)), None),
         (uniform(m0(8), "fp8"), None),
         (uniform("q4_0", "q8_0", seal="token"), 30.0),
     ]:
         plan = make_plan(policy, Layout((Layer(0, 2, 128, 128),), 1, "llama"))
-        decode(plan, "triton", "meta", torch.bfloat16, Scoring(0.1, softcap))
+        decode(plan, "triton", "meta", torch.bfloat16, Scoring(0.1, softcap), ([150, 150], [1, 1], [1, 1]))
+    for case in ("uniform", "latent"):
+        Layered(case, 300, "meta", torch.bfloat16).run()
+    logits = torch.empty(2, 128256, dtype=torch.bfloat16, device="meta")
+    drift_figures(logits, [logits], torch.arange(2), torch.clone, torch.clone)
     monkeypatch.setattr(
         import_module(RANS), "_decode", defaultdict(lambda: lambda *a, **k: note(RANS, "_decode", a, k))
     )
     coder, blocks = example(0, [8, 8])
     with pytest.raises(kvlab.InputError, match="do not decode"):  # as nothing ran
         import_module(RANS).decode(coder, coder.encode(blocks, 8), [8, 8], torch.device("cpu"))
-    assert len(launches) == 5  # the exact tokens have one too
+    assert {name for name, _ in launches} == {"attend_spans", "merge", "compare_attention", "compare_logits", "_decode"}
 
     done = subprocess.run(
         [sys.executable, "-m", "tests.compile_kernels"],

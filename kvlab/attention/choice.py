@@ -50,6 +50,13 @@ def takes(backend: Attention, attention: Attention, q: Tensor, k: Tensor, v: Ten
     return not learns and q.dtype == k.dtype == v.dtype != torch.float64
 
 
+def measures_fused(*tensors: Tensor) -> bool:
+    """Whether a Triton kernel is to measure the drift in these."""
+    first = tensors[0]
+    alike = all(x.dtype == first.dtype and not x.requires_grad for x in tensors)
+    return alike and first.dtype.itemsize == 2 and _job.get() != "plain" and _has_kernels(first.device)
+
+
 @cache
 def _has_kernels(device: torch.device) -> bool:
     """`meta` takes CUDA's path, so that it can stand in for a GPU."""
@@ -60,7 +67,7 @@ def _has_kernels(device: torch.device) -> bool:
 
 def check_once(backend: Attention, q: Tensor, case: Hashable, both: Callable[[], tuple[Tensor, Tensor]]) -> None:
     """For each `case` and kind of `q`, compare `both`: the backend's output for a small input, and the plain one."""
-    key = backend, q.device, q.dtype, q.shape[1], q.shape[3], case
+    key = backend, q.device, q.dtype, q.shape[1], q.shape[-1], case
     if key in _passed or q.is_meta:
         return
     try:

@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from kvlab.attention import kernels
+from kvlab.attention.choice import check_once, measures_fused, noise
 from kvlab.errors import JobError
 from kvlab.numerics.casts import working_dtype
 from kvlab.numerics.matmul import CHUNK, logit_rows
 from kvlab.results.intervals import mean_interval
 
 Head = Callable[[Tensor], Tensor]
+KERNELS = "kvlab.measure.drift_triton"
 _CPU_LOGITS = 2**18  # compared at once: few enough to stay in the cache from one step to the next
 
 
@@ -44,8 +48,12 @@ def drift_figures(
         for own, states in zip(columns, ours, strict=True):
             logits = head(states)
             pieces = logits, shared.to(logits.device), target.to(logits.device, non_blocking=True)
-            rows = max(_CPU_LOGITS // logits.shape[1], 1) if logits.is_cpu else CHUNK
-            own.append(torch.cat(list(map(_compare, *(x.split(rows) for x in pieces))), 1))
+            if measures_fused(*pieces[:2]) and logits.shape == shared.shape:
+                check_once("triton", logits, "logits", partial(_both, logits))
+                own.append(_compare_fused(*pieces))
+            else:
+                rows = max(_CPU_LOGITS // logits.shape[1], 1) if logits.is_cpu else CHUNK
+                own.append(torch.cat(list(map(_compare, *(x.split(rows) for x in pieces))), 1))
             del logits, pieces
         del shared
     return [torch.cat(own, 1) for own in columns]
@@ -58,6 +66,22 @@ def _compare(logits: Tensor, reference: Tensor, targets: Tensor) -> Tensor:
     likeliest = _argmax(log_p), _argmax(log_q)
     kl = -log_q.sub_(log_p).mul_(log_p.exp_()).sum(-1)
     return torch.stack([nll_ref, nll, kl.clamp_min(0), *likeliest])
+
+
+def _compare_fused(logits: Tensor, reference: Tensor, targets: Tensor) -> Tensor:
+    figures = logits.new_empty(5, len(logits), dtype=torch.float32)
+    tensors = logits.contiguous(), reference.contiguous(), targets.contiguous(), figures
+    kernels.launch(
+        KERNELS, "compare_logits", logits.device, (len(logits),), *tensors, logits.shape[1], 4096, num_warps=8
+    )
+    return figures
+
+
+def _both(like: Tensor) -> tuple[Tensor, Tensor]:
+    """Each figure over the plain one, so that the small ones count too."""
+    given = *(3 * noise(like, seed, 2, like.shape[1]) for seed in (0, 1)), torch.arange(2, device=like.device)
+    ratios = (1 + _compare_fused(*given)) / (1 + _compare(*given))
+    return ratios, torch.ones_like(ratios)
 
 
 def _argmax(x: Tensor) -> Tensor:

@@ -76,8 +76,9 @@ def logit_rows(hidden: Tensor) -> int:
     """How many tokens of `hidden`, `[tokens, width]`, have their logits at once.
 
     A CPU lays out the whole output layer anew for each product, so a wide one gets an eighth of its size in logits.
+    A GPU reads that layer anew, which takes longer than the product of fewer than about 300 rows.
     """
-    return max(CHUNK, hidden.shape[1] // 8) if hidden.is_cpu else CHUNK
+    return max(CHUNK, hidden.shape[1] // 8) if hidden.is_cpu else 4 * CHUNK if hidden.is_cuda else CHUNK
 
 
 def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
