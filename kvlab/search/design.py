@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +21,7 @@ from kvlab.policies.basic import RulePolicy
 from kvlab.policies.plan import HeadGroup, Stage
 from kvlab.policies.rules import Rule
 from kvlab.policies.schedule import Schedule
-from kvlab.search.allocate import Option, allocate, front, front_indices
+from kvlab.search.allocate import Front, Option, allocate, front, front_indices
 from kvlab.search.budget import BitCounter, Target
 from kvlab.search.menu import BY_TOKEN, Candidate, GroupKind
 from kvlab.search.pricing import Pricer
@@ -40,13 +41,23 @@ class _Offer:
     kl: dict[int, NDArray[np.float64]]  # by sink, then by age
 
 
+class _Offers(NamedTuple):
+    """All that a group may take under one schedule."""
+
+    codecs: list[Codec]
+    token_bytes: NDArray[np.float64]
+    kls: dict[int, NDArray[np.float64]]  # by the age at which a stage begins
+    best: dict[int, NDArray[np.intp]]  # likewise, those on the front
+
+
 class Designer:
     def __init__(self, pricer: Pricer, menu: Sequence[Candidate], counter: BitCounter) -> None:
         self._gradients, self._layout, self._counter = pricer.gradients, pricer.layout, counter
         menu = [candidate for candidate in menu if 4 * candidate.grid.unit <= self._gradients.longest]
         self._grids = list(dict.fromkeys([BY_TOKEN, *(candidate.grid for candidate in menu)]))
         self._offers: dict[tuple[int, GroupKind], list[_Offer]] = defaultdict(list)
-        self._groups: dict[_Ages, list[list[Option[Choice]]]] = {}
+        self._groups: dict[_Ages, list[Front[Choice]]] = {}
+        self._scheduled: dict[tuple[Schedule, int, GroupKind], _Offers] = {}
         served = [(layer, own) for layer in self._layout.cached for own in menu if own.serves(self._layout, layer)]
         prices = pricer.prices([candidate.query(layer) for layer, candidate in served])
         for (layer, candidate), price in zip(served, prices, strict=True):
@@ -79,43 +90,48 @@ class Designer:
             if recents[-1] <= oldest and (ages == 1 or 4 * recents[0] <= recents[1]):
                 yield replace(grid, sink=max(_SINKS)), recents
 
-    def _options(self, schedule: Schedule, recents: tuple[int, ...], layer: Layer) -> list[Option[Choice]]:
+    def _options(self, schedule: Schedule, recents: tuple[int, ...], layer: Layer) -> Front[Choice]:
         keys, values = (self._group_options(schedule, recents, layer, kind) for kind in KINDS)
-        sizes = np.add.outer([k.size for k in keys], [v.size for v in values]).ravel()
-        kls = np.add.outer([k.kl for k in keys], [v.kl for v in values]).ravel()
-        apart = [
-            Option(sizes[at], kls[at], keys[at // len(values)].choice + values[at % len(values)].choice)
-            for at in front_indices(sizes, kls)
-        ]
-        return front(self._group_options(schedule, recents, layer, "KV") + apart)
+        apart = Front.among(
+            np.add.outer(keys.sizes, values.sizes).ravel(),
+            np.add.outer(keys.kls, values.kls).ravel(),
+            lambda at: keys.choice(at // len(values)) + values.choice(at % len(values)),
+        )
+        return self._group_options(schedule, recents, layer, "KV") | apart
 
     def _group_options(
         self, schedule: Schedule, recents: tuple[int, ...], layer: Layer, kind: GroupKind
-    ) -> list[Option[Choice]]:
-        def option(size: float, kl: float, *codecs: Codec) -> Option[Choice]:
-            return Option(size, kl, ((kind, (codecs * len(recents))[: len(recents)]),))
+    ) -> Front[Choice]:
+        def choice(*codecs: Codec) -> Choice:
+            return ((kind, (codecs * len(recents))[: len(recents)]),)
 
         group = HeadGroup(layer, kind, tuple(range(layer.kv_heads)), ())
-        options = [option(self._counter.group_bytes(schedule, group, [])[0], 0.0, Exact())]
-        grids = BY_TOKEN, replace(schedule, sink=1)
-        offers = [offer for offer in self._offers[layer.index, kind] if offer.grid in grids]
+        whole = front([Option(self._counter.group_bytes(schedule, group, [])[0], 0.0, choice(Exact()))])
         reached = [recent for recent in recents if layer.window is None or recent < layer.window]
-        if not (offers and reached):
-            return options
+        codecs, sizes, kls, best = self._under(schedule, layer.index, kind)
+        if not (codecs and reached):
+            return whole
         staged = replace(group, stages=tuple(Stage(0, recent, Exact()) for recent in reached))
         exact, *stored = self._counter.group_bytes(schedule, staged, [1] * len(reached))  # so `stored` counts tokens
-        sizes, by_age = np.array([o.token_bytes for o in offers]), np.array([o.kl[schedule.sink] for o in offers])
-        kls = [by_age @ self._gradients.age_weights(schedule, recent) for recent in reached]
-        young = old = np.array(front_indices(sizes, kls[0]))
+        young = old = best[reached[0]]
         if len(reached) > 1:  # a page may also keep its first codec
-            later = np.array(front_indices(sizes, kls[1]))
+            later = best[reached[1]]
             first, second = (sizes[later] < sizes[young, None]).nonzero()
-            young, old = np.append(young, young[first]), np.append(old, later[second])
+            young, old = np.concatenate([young, young[first]]), np.concatenate([old, later[second]])
         size = exact + stored[0] * sizes[young] + sum(stored[1:]) * sizes[old]
-        kl = kls[0][young] + np.where(young == old, 0, kls[-1][old])
-        for at in front_indices(size, kl):
-            options.append(option(size[at], kl[at], offers[young[at]].codec, offers[old[at]].codec))
-        return front(options)
+        kl = kls[reached[0]][young] + np.where(young == old, 0, kls[reached[-1]][old])
+        return whole | Front.among(size, kl, lambda at: choice(codecs[young[at]], codecs[old[at]]))
+
+    def _under(self, schedule: Schedule, index: int, kind: GroupKind) -> _Offers:
+        if (key := (schedule, index, kind)) not in self._scheduled:
+            grids = BY_TOKEN, replace(schedule, sink=1)
+            offers = [offer for offer in self._offers[index, kind] if offer.grid in grids]
+            sizes = np.array([offer.token_bytes for offer in offers])
+            by_age = np.reshape([offer.kl[schedule.sink] for offer in offers], (-1, len(self._gradients.ages)))
+            kls = {age: by_age @ self._gradients.age_weights(schedule, age) for age in {*_FIRST_AGES, *_SECOND_AGES}}
+            best = {age: front_indices(sizes, own) for age, own in kls.items()}
+            self._scheduled[key] = _Offers([offer.codec for offer in offers], sizes, kls, best)
+        return self._scheduled[key]
 
 
 def _policy(layout: Layout, schedule: Schedule, recents: tuple[int, ...], choices: Sequence[Choice]) -> RulePolicy:

@@ -37,3 +37,22 @@ def test_those_that_meet_a_target_come_first_and_then_the_nearest():
     points = [(5, 0.001), (4, 0.01), (3, 0.1), (2, 1.0)]
     assert [bits for bits, kl in sorted(points, key=lambda p: Target(bits=3).rank(*p))] == [3, 2, 4, 5]
     assert [bits for bits, kl in sorted(points, key=lambda p: Target(kl=0.01).rank(*p))] == [4, 5, 3, 2]
+
+
+@pytest.mark.parametrize("target", [{"size": 30}, {"size": 75}, {"kl": 20}, {"kl": 2}])
+def test_each_upgrade_is_the_best_of_all_though_the_fronts_are_not_convex(target):
+    rng = np.random.default_rng(0)
+    groups = [[Option(*point, None) for point in rng.uniform(0, 20, (12, 2))] for _ in range(8)]
+    held = [front(group)[0] for group in groups]
+    while (excess := sum(own.kl for own in held) - target.get("kl", -np.inf)) > 0:
+        room = target.get("size", np.inf) - sum(own.size for own in held)
+        upgrades = [
+            (min(own.kl - other.kl, excess) / (other.size - own.size), row, other)
+            for row, own in enumerate(held)
+            for other in front(groups[row])
+            if 0 < other.size - own.size <= room
+        ]
+        if not upgrades:
+            break
+        _, row, held[row] = max(upgrades, key=lambda upgrade: upgrade[0])
+    assert allocate(groups, **target) == held
