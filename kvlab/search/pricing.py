@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
@@ -84,6 +84,7 @@ class Pricer:
         self._tables = {} if tables is None else tables
         self._prices: dict[Query, Price] = {}
         self._sizes: dict[Query, tuple[float, float] | None] = {}
+        self._stored: dict[tuple[int, HeadGroup, Schedule, int], list[Coded]] = {}  # with no values
 
     def on_one_window(self) -> "Pricer":
         """A quicker and noisier pricer with the same tables."""
@@ -115,14 +116,20 @@ class Pricer:
         return least / query.unit if least == most else self.prices([query])[0].token_bytes
 
     def ledger(self, plan: Plan) -> Ledger:
-        """The bytes of the checking windows, as the unquantized model cached them, under a fitted `plan`."""
-        ledger = Ledger(by_code_lengths(plan))
-        for check in self.gradients.checking:
+        """The bytes of the checking windows, as the unquantized model cached them, under `plan` once `fitted`.
+
+        A design that is aimed again keeps most of its groups, so the sizes of variable rates are kept.
+        """
+        ledger = Ledger(by_code_lengths(self.fitted(plan), read=False))
+        for number, check in enumerate(self.gradients.checking):
             for index, groups in ledger.plan.groups.items():
                 sample = check.layers[index]
                 for group in groups:
-                    x = group.gather(sample.k, sample.v)
-                    ledger.record(group, x, store(ledger.plan, group, x))
+                    x, key = group.gather(sample.k, sample.v), (number, group, plan.schedule, plan.policy.seed)
+                    stored = self._stored.get(key) or store(ledger.plan, group, x)
+                    if not all(stage.codec.traits.fixed_rate for stage in group.stages):
+                        self._stored[key] = [replace(coded, values=torch.empty(0)) for coded in stored]
+                    ledger.record(group, x, stored)
             ledger.settle(check.window.scored)
         return ledger
 
@@ -179,21 +186,27 @@ class _CodeLengths(Wrapper):
     """An entropy-coded transform whose sizes come from code lengths."""
 
     inner: TransformEntropy
+    decodes: bool = field(default=True, compare=False)  # a ledger takes equal stages of different layers for one
 
     def round_trip(self, x: Tensor, site: Site) -> Coded:
         y, size = self.inner.rounded(self.inner.analyse(x, site), site)
         each = size[:, None].expand(-1, len(site.heads)) / len(site.heads)
-        return Coded(self.inner.synthesise(y, site), each, torch.zeros_like(each))
+        return Coded(self.inner.synthesise(y, site) if self.decodes else x, each, torch.zeros_like(each))
 
 
-def by_code_lengths(plan: Plan) -> Plan:
-    """`plan` for a trial: it decodes to the same values, and runs no entropy coder."""
+def by_code_lengths(plan: Plan, read: bool = True) -> Plan:
+    """`plan` for a trial: it decodes to the same values, and runs no entropy coder.
 
-    def swapped(stage: Stage) -> Stage:
-        return replace(stage, codec=_CodeLengths(stage.codec)) if type(stage.codec) is TransformEntropy else stage
+    Unless it is `read`, a group's last stage gives only its sizes.
+    """
+
+    def swapped(group: HeadGroup, stage: Stage) -> Stage:
+        if type(stage.codec) is not TransformEntropy:
+            return stage
+        return replace(stage, codec=_CodeLengths(stage.codec, read or stage is not group.stages[-1]))
 
     groups = {
-        index: tuple(replace(group, stages=tuple(map(swapped, group.stages))) for group in own)
+        index: tuple(replace(group, stages=tuple(swapped(group, stage) for stage in group.stages)) for group in own)
         for index, own in plan.groups.items()
     }
     return replace(plan, groups=groups)

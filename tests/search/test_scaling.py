@@ -31,8 +31,9 @@ from kvlab.models.loading.tiny import tiny_model
 from kvlab.models.model import Model
 from kvlab.numerics.entropy import PageCoder
 from kvlab.numerics.rope import Rope
-from kvlab.policies.basic import UniformPolicy
+from kvlab.policies.basic import RulePolicy, UniformPolicy
 from kvlab.policies.plan import make_plan
+from kvlab.policies.rules import Rule
 from kvlab.search import pricing
 from kvlab.search.budget import Target
 from kvlab.search.design import Designer
@@ -146,6 +147,27 @@ def test_a_design_runs_no_entropy_coder_and_only_the_one_within_the_budget_has_a
     assert kl == found.held_out_kl
     assert 3.7 < found.bits <= 4
     assert found.bits == pytest.approx(ledger.bits_per_value, rel=0.002)
+
+
+def test_a_design_that_is_aimed_again_codes_only_the_layers_that_changed(monkeypatch):
+    shared, coded = selector().pricer, []
+    pricer = Pricer(shared.layout, shared.gradients)
+
+    def plan(step):
+        rules = Rule(TransformEntropy(step=0.02), age=(0,)), Rule(TransformEntropy(step=step), layers=(1,))
+        policy = RulePolicy(sink=1, page_size=8, recent=(2, 16), rules=(*rules, Rule(TransformEntropy(step=0.1))))
+        return pricer.fitted(make_plan(policy, pricer.layout))
+
+    pricer.ledger(plan(0.1))
+    monkeypatch.setattr(pricing, "store", lambda *call: coded.append(call[1].layer.index) or store(*call))
+    again, whole = pricer.ledger(plan(0.2)), Ledger(by_code_lengths(plan(0.2)))
+    assert coded == [1] * len(pricer.gradients.checking)
+    for check in pricer.gradients.checking:
+        for group in whole.plan.all_groups():
+            x = group.gather(check.layers[group.layer.index].k, check.layers[group.layer.index].v)
+            whole.record(group, x, store(whole.plan, group, x))
+        whole.settle(check.window.scored)
+    assert again.bits_per_value == whole.bits_per_value
 
 
 def test_a_rival_over_the_budget_is_neither_fitted_nor_tried(monkeypatch):
