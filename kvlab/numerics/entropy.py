@@ -15,6 +15,7 @@ from torch import Tensor
 
 CLASSES_PER_OCTAVE = 3
 UNIT_CLASS, CLASSES = 10, 35
+_EDGES = np.arange(CLASSES + 1, dtype=np.uint8)
 _CUBE_ROOTS = (1.0, 1.2599210498948732, 1.5874010519681994)
 _REACH = 2047  # a number beyond it is written as an escape symbol and the 32 bits of its float
 _ESCAPE = 2 * _REACH + 1
@@ -35,12 +36,12 @@ class PageCoder:
     def write(self, side: NDArray[np.int32], numbers: NDArray[np.float32], classes: NDArray[np.uint8]) -> NDArray[Any]:
         """The uint32 words of one page. `side` can be read back first, so the classes may depend on it."""
         order, runs = _runs(classes)
-        ordered = numbers[order]
-        beyond = ~(np.abs(ordered) <= _REACH)  # NaN too
-        symbols = np.where(beyond, _REACH + 1, ordered).astype(np.int32) + _REACH
-        coder = self._new()
-        if beyond.any():
+        ordered, coder = numbers.take(order), self._new()
+        if not np.abs(ordered).max(initial=0) <= _REACH:  # NaN too
+            beyond = ~(np.abs(ordered) <= _REACH)
             coder.encode_reverse(ordered[beyond].view(np.uint16).astype(np.int32), self._half_word)
+            ordered[beyond] = _REACH + 1
+        symbols = ordered.astype(np.int32) + _REACH
         for model, start, stop in reversed(runs):
             coder.encode_reverse(symbols[start:stop], self._models[model])
         coder.encode_reverse(side, self._side)
@@ -75,9 +76,9 @@ def stream_bytes(bits: Tensor) -> Tensor:
 
 def _runs(classes: NDArray[np.uint8]) -> tuple[NDArray[np.intp], list[tuple[int, int, int]]]:
     """The order that sorts `classes`, and each class present with its start and stop in that order."""
-    stops = np.bincount(classes).cumsum().tolist()
-    runs = [(model, start, stop) for model, (start, stop) in enumerate(zip([0, *stops], stops, strict=False))]
-    return classes.argsort(kind="stable"), [run for run in runs if run[1] < run[2]]
+    order = classes.argsort(kind="stable")
+    edges = classes.take(order).searchsorted(_EDGES).tolist()
+    return order, [run for run in zip(range(CLASSES), edges, edges[1:], strict=False) if run[1] < run[2]]
 
 
 @cache

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from kvlab.codecs.base import Coded, Parts, Site, Traits, page_bytes
@@ -80,7 +79,8 @@ class TransformEntropy(Whitened):
             stream, side = coder.open(words[start:stop], blocks * tokens * self.adaptive)
             if self.adaptive:
                 levels[page] = side.reshape(levels.shape[1:])
-            codes[page] = coder.read(stream, _classes(plain, levels[page])).reshape(codes.shape[1:])
+            classes = (plain + levels[page]).clip(0, CLASSES - 1).astype(np.uint8).ravel()
+            codes[page] = coder.read(stream, classes).reshape(codes.shape[1:])
         return self._restore(site, *(by_block(torch.from_numpy(part).to(site.device)) for part in (codes, levels)))
 
     def ragged_rows(self, parts: Parts, site: Site) -> dict[str, Tensor]:
@@ -93,8 +93,7 @@ class TransformEntropy(Whitened):
     def rounded(self, y: Tensor, site: Site) -> tuple[Tensor, Tensor]:
         """The bytes are those that the code lengths foretell."""
         codes, levels = self._quantize(y, site)
-        classes = (self._plain_classes(site) + levels).clamp_(0, CLASSES - 1)
-        bits = code_lengths(codes, classes).sum(-1) + self.adaptive * math.log2(_LEVELS)
+        bits = code_lengths(codes, self._classes(levels, site)).sum(-1) + self.adaptive * math.log2(_LEVELS)
         size = stream_bytes(bits.sum(0).view(site.positions.shape).sum(1)) + _COUNT_BYTES
         return codes.to(site.dtype) * self._steps(levels, site), size
 
@@ -119,21 +118,17 @@ class TransformEntropy(Whitened):
         ticks = site.tables["ticks"].int()[:, None] - round(math.log2(self.step) * CLASSES_PER_OCTAVE * _TICKS)
         return (ticks + _TICKS // 2) // _TICKS + UNIT_CLASS - _PLAIN_LEVEL
 
+    def _classes(self, levels: Tensor, site: Site) -> Tensor:
+        return (self._plain_classes(site) + levels).clamp_(0, CLASSES - 1)
+
     def _write(self, codes: Tensor, levels: Tensor, site: Site) -> Parts:
-        coder, plain = PageCoder(_LEVELS), self._plain_classes(site).cpu().numpy()
-        pages = zip(*(by_page(part.detach(), site).cpu().numpy() for part in (codes, levels)), strict=True)
-        streams = [
-            coder.write(own.ravel()[: own.size * self.adaptive], numbers.ravel(), _classes(plain, own))
-            for numbers, own in pages
-        ]
+        coder, classes = PageCoder(_LEVELS), self._classes(levels, site).byte()
+        parts = (by_page(part.detach(), site).flatten(1).cpu().numpy() for part in (levels, codes, classes))
+        streams = [coder.write(own[: own.size * self.adaptive], *rest) for own, *rest in zip(*parts, strict=True)]
         return {
             "payload": torch.from_numpy(np.concatenate(streams).view(np.int32)).to(site.device),
             "words": torch.tensor([[len(words)] for words in streams], dtype=torch.int32, device=site.device),
         }
-
-
-def _classes(plain: NDArray[np.int32], levels: NDArray[np.int32]) -> NDArray[np.uint8]:
-    return (plain + levels).clip(0, CLASSES - 1).astype(np.uint8).ravel()
 
 
 def _features(y: Tensor, ticks: Tensor) -> Tensor:
