@@ -61,7 +61,7 @@ def build(cls: type[T], options: Any, where: str) -> T:
     """An instance of the dataclass `cls`. `where` is the options' place in the config, for messages."""
     require(isinstance(options, Mapping), f"'{where}' must be a mapping, not {options!r}.")
     fields = {field.name: field for field in dataclasses.fields(cls) if field.init}  # type: ignore[arg-type]
-    prefix, hints = f"{where}." if where else "", typing.get_type_hints(cls, include_extras=True)
+    prefix, hints = f"{where}." if where else "", _hints(cls)
     for key in options:
         if key not in fields:
             raise InputError(f"Unknown key '{prefix}{key}'. {suggest(key, fields)}")
@@ -71,6 +71,11 @@ def build(cls: type[T], options: Any, where: str) -> T:
     values = {key: convert(value, hints[key], f"{prefix}{key}") for key, value in options.items()}
     with explained(f"{where}: " if where else ""):
         return cls(**values)
+
+
+@cache
+def _hints(cls: Any) -> dict[str, Any]:
+    return typing.get_type_hints(cls, include_extras=True)
 
 
 def convert(value: Any, hint: Any, where: str) -> Any:

@@ -6,6 +6,7 @@ the sums. oneDNN's operator is private, since no public one takes plain float32 
 oneDNN compiles a kernel for each shape and keeps it, at about half a megabyte. Use it only where shapes recur.
 """
 
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -91,6 +92,8 @@ def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _by_openblas(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     product = x.new_empty(len(x), len(weight))
-    with _openblas().limit(limits=torch.get_num_threads()), np.errstate(all="ignore"):
+    threads, libraries = torch.get_num_threads(), _openblas()
+    as_set = all(each.num_threads == threads for each in libraries.lib_controllers)  # asking costs less than setting
+    with nullcontext() if as_set else libraries.limit(limits=threads), np.errstate(all="ignore"):
         np.matmul(x.detach().contiguous().numpy(), weight.detach().numpy().T, out=product.numpy())
     return product if bias is None else product.add_(bias)
