@@ -62,6 +62,7 @@ class _Views:
     tables: list[Tensor]  # which `places` points to
     outputs: Tensor  # room for those of the spans, `[batch * query_heads, slots, channels]`
     totals: Tensor
+    quiet_steps: int  # for which all this holds
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def _step(
 ) -> Tensor:
     if (tail := batch.grow_tail(layer.index, k, v)) is None:
         reading = _reading(batch, batch.append(layer.index, k, v), layouts, q, scoring)
-        tail = batch.tails[layer.index] = Tail(batch.step.after, reading)
+        tail = batch.tails[layer.index] = Tail(batch.step.after, reading, reading.views.quiet_steps)
     shape, views, q, device = tail.reading.shape, tail.reading.views, q.contiguous(), q.device
     queries = tuple(
         staged_query(batch.plan, own, q, batch.step.before[:, None]).contiguous() if own else q
@@ -160,7 +161,8 @@ def _views(plan: Plan, caches: Sequence[GroupCache], lengths: Indices, tile: int
         places += [[slot, slots], sides.ravel(), (np.stack([base, first, stop]) * reads).T.ravel()]
     totals = q.new_empty(len(q) * q.shape[1], slots, dtype=torch.float32)
     outputs = totals.new_empty(*totals.shape, caches[1].group.channels)
-    return _Views(stores, tuple(spans), _upload(np.concatenate(places), q.device), tables, outputs, totals)
+    quiet = min(own.quiet_steps(lengths, TAIL_TOKENS) for own in caches)
+    return _Views(stores, tuple(spans), _upload(np.concatenate(places), q.device), tables, outputs, totals, quiet)
 
 
 def _table(store: PageStore, units: slice, device: torch.device) -> Tensor:

@@ -29,8 +29,9 @@ class Tail:
 
     start: Indices  # each sequence's length without them
     reading: Any  # what a kernel needs to read the stores
+    room: int  # the quiet steps that may follow `start`, `TAIL_TOKENS` at most
     count: int = 0
-    tokens: tuple[Tensor, ...] = ()  # the keys and the values, `[TAIL_TOKENS, batch, heads, 1, channels]`
+    tokens: tuple[Tensor, ...] = ()  # the keys and the values, `[room, batch, heads, 1, channels]`
 
 
 class BatchCache:
@@ -119,11 +120,11 @@ class BatchCache:
         return self.layers[index]
 
     def grow_tail(self, index: int, k: Tensor, v: Tensor) -> Tail | None:
-        """In place of `append`, if the step is quiet and the layer's tail has room. The caller writes the last row."""
+        """In place of `append`, if the step is quiet. The caller writes the last row."""
         tail = self.tails.get(index)
-        if tail is None or tail.count == TAIL_TOKENS or not all(own.is_quiet(self.step) for own in self.layers[index]):
+        if tail is None or tail.count == tail.room or not self.step.is_simple:
             return None
-        tail.tokens = tail.tokens or tuple(x.new_empty(TAIL_TOKENS, *x.shape) for x in (k, v))
+        tail.tokens = tail.tokens or tuple(x.new_empty(tail.room, *x.shape) for x in (k, v))
         tail.count += 1
         return tail
 

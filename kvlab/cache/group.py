@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -71,7 +73,6 @@ class _Change:
     stop: int
     arriving: list[_Units]  # in each store
     kept: list[tuple[Indices, Indices] | None]  # the range that stays in each store, or None if nothing goes
-    quiet: bool  # each sequence gains a recent token, and all others are held and read as before
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,11 @@ class Step:
     follows_recorded: bool = False
     changes: dict[object, _Change] = field(default_factory=dict)  # worked out once for the layers that are alike
     readings: dict[object, Any] = field(default_factory=dict)  # and so is what a kernel needs to find their pages
+
+    @cached_property
+    def is_simple(self) -> bool:
+        """Whether it gives each sequence one token, and has no earlier pass to clear up after."""
+        return bool((self.after - self.before == 1).all()) and not self.follows_recorded
 
 
 def chunk_pages(unit: int) -> int:
@@ -102,7 +108,6 @@ class GroupCache:
         self._plan, self.group, self._keep_decoded, self.kept = plan, group, keep_decoded, kept
         units = [1] * EXACT_STORES + [plan.schedule.unit] * len(group.stages)
         self.stores = [PageStore(batch, chunk_pages(unit)) for unit in units]
-        self._ages = group.layer.reach, *(stage.recent for stage in group.stages)
         self._decoded: TokenSpan | None = None  # each token as the newest query reads it, and room for more
 
     def feed(self, x: Tensor, step: Step) -> DecodedGroup:
@@ -141,9 +146,12 @@ class GroupCache:
                 self._seal(number, units, source)
         self._free(change)
 
-    def is_quiet(self, step: Step) -> bool:
-        """Whether a step does no more than add a recent token to each sequence."""
-        return self._change(step, 1).quiet
+    def quiet_steps(self, lengths: Indices, most: int) -> int:
+        """How many steps from `lengths` on only add a recent token: all others are held and read as before."""
+        later = lengths + np.arange(most + 1)[:, None]
+        sinks, (recent, _), *stages = self._ranges(later)
+        edges = np.stack([window_start(later, self.group.layer.reach), *sinks, recent, *chain(*stages)], 1)
+        return int((edges == edges[0]).all((1, 2)).sum()) - 1  # no edge ever moves back
 
     def add_recent(self, first: Indices, tokens: Tensor) -> None:
         """Take the tokens of quiet steps, `[steps, batch, heads, 1, channels]`, from the positions `first` on."""
@@ -193,22 +201,19 @@ class GroupCache:
             store.keep(*own)
 
     def _change(self, step: Step, count: int) -> _Change:
-        if known := step.changes.get(self._ages):
-            return known
-        before, sequences, arriving, kept = step.before, np.arange(len(step.before)), [], []
-        pairs = zip(self._ranges(before), self._ranges(step.after), strict=True)
-        for number, ((old_first, old_stop), (first, stop)) in enumerate(pairs):
-            # A page that passes through an age within one pass is still written, as the next age starts from it.
-            skips = number < EXACT_STORES and not step.recorded
-            arriving.append(self._units(number, np.maximum(old_stop, first) if skips else old_stop, stop))
-            leaving = ((np.minimum(first, old_stop) if skips else first) > old_first).any() or step.follows_recorded
-            kept.append((first, stop) if leaving and not step.recorded else None)
-        sinks, recent, *staged = (len(units.units) for units in arriving)
-        slides = (window_start(step.after, self.group.layer.reach) > window_start(before, self.group.layer.reach)).any()
-        quiet = recent == len(before) and not (sinks or any(staged) or any(kept) or slides)
-        new = _Units(sequences, sequences, before[:, None] + np.arange(count))
-        step.changes[self._ages] = _Change(new, self._oldest(before), int(before.max()) + count, arriving, kept, quiet)
-        return step.changes[self._ages]
+        key = self.group.layer.reach, *(stage.recent for stage in self.group.stages)
+        if key not in step.changes:
+            before, sequences = step.before, np.arange(len(step.before))
+            new = _Units(sequences, sequences, before[:, None] + np.arange(count))
+            change = step.changes[key] = _Change(new, self._oldest(before), int(before.max()) + count, [], [])
+            pairs = zip(self._ranges(before), self._ranges(step.after), strict=True)
+            for number, ((old_first, old_stop), (first, stop)) in enumerate(pairs):
+                # A page that passes through an age within one pass is still written, as the next age starts from it.
+                skips = number < EXACT_STORES and not step.recorded
+                change.arriving.append(self._units(number, np.maximum(old_stop, first) if skips else old_stop, stop))
+                leaving = ((np.minimum(first, old_stop) if skips else first) > old_first).any() or step.follows_recorded
+                change.kept.append((first, stop) if leaving and not step.recorded else None)
+        return step.changes[key]
 
     def _open(self, x: Tensor, lengths: Indices, start: int, stop: int) -> TokenSpan:
         """What sequences of `lengths` hold, decoded, with room for the positions `start .. stop - 1`."""

@@ -72,10 +72,12 @@ class PageStore:
             self._addresses = np.zeros((0, len(names)), np.int64)
         if missing := len(self.chunks) - len(self._addresses):
             self._addresses = np.vstack([self._addresses, np.zeros((missing, len(names)), np.int64)])
-        for number in (self._addresses[:, 0] == 0).nonzero()[0]:
-            parts = [self.chunks[number].parts[name] for name in names]
-            assert all(part.is_contiguous() for part in parts), "a kernel reads parts as contiguous"
-            self._addresses[number] = [-1 if part.is_meta else part.data_ptr() for part in parts]
+        if new := (self._addresses[:, 0] == 0).nonzero()[0].tolist():
+            parts = [self.chunks[number].parts[name] for number in new for name in names]
+            assert all(map(Tensor.is_contiguous, parts)), "a kernel reads parts as contiguous"
+            self._addresses[new] = (
+                -1 if parts[0].is_meta else np.reshape([*map(Tensor.data_ptr, parts)], (len(new), -1))
+            )
         return self._addresses
 
     def add(self, pages: Pages) -> Indices:

@@ -10,7 +10,6 @@ import kvlab
 from kvlab.attention import choice, kernels, packed
 from kvlab.attention.readers import LiveReader
 from kvlab.attention.scoring import Scoring
-from kvlab.cache import batch
 from kvlab.cache.batch import BatchCache
 from kvlab.errors import JobError
 from kvlab.layout import Layer, Layout
@@ -110,7 +109,7 @@ def test_the_matrix_units_read_every_format(case, dtype, error, device):
 def test_the_tokens_of_quiet_steps_wait_in_the_tail(reach, tails, device, launches, monkeypatch):
     """It ends when a page is sealed, it is full, a sequence has padding, or the window moves."""
     monkeypatch.setattr(packed, "check_once", lambda *_: None)
-    monkeypatch.setattr(batch, "TAIL_TOKENS", 2)
+    monkeypatch.setattr(packed, "TAIL_TOKENS", 2)
     passes = ([21, 13], *[[1, 1]] * 6, [1, 0])[: 1 + len(tails)]
     policy = uniform({"name": "quantized_query", "inner": m0(4), "queries": "q8_0"}, m0(8), 6, sink=2, page_size=8)
     compare(policy, 32, reach, device, steps=[passes], softcap=3.0, sinks=torch.linspace(-1, 4, 6, device=device))
