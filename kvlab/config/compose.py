@@ -31,6 +31,7 @@ from kvlab.options import convert
 from kvlab.policies.policy import Policy
 from kvlab.policies.registry import build_policy, policy_types
 
+_NAMED_BY = {"model": "name", "data": "name", "mode": "name", "backend": "device", "runner": ""}
 _CODEC_WIDTH = re.compile(r"(mode|policy\.(?P<kind>[kv]))(\.inner)*\.bits")
 POLICY_KEYS = ("policy", "mode", "evict")
 NEED_A_MODEL = (
@@ -117,6 +118,9 @@ class Composer:
     def compose(self, settings: Sequence[Setting]) -> Composed:
         raw = self.raw(settings)
         raw["variants"] = None  # they are overrides, and any that apply are among `settings`
+        if any(each.key == "experiment" for each in settings):
+            for setting in (each for each in settings if each.key in _NAMED_BY and not _is_bare_class(each)):
+                raw[setting.key] = _as_typed(raw[setting.key], self.raw([setting])[setting.key], _NAMED_BY[setting.key])
         choices = {str(group): str(name) for group, name in self.merged(settings).hydra.runtime.choices.items()}
         if isinstance(raw.get("mode"), str):  # an experiment's `mode: t3`, which the label must show
             choices["mode"] = raw["mode"]
@@ -168,6 +172,14 @@ def compose_policy(arguments: Sequence[str]) -> Policy:
 def _turn(setting: Setting) -> tuple[bool, int]:
     """A whole is set before its parts, and the mode before a policy's copy of it, in whatever order they were typed."""
     return setting.key.startswith("policy."), setting.key.count(".")
+
+
+def _as_typed(merged: Any, file: Any, key: str) -> Any:
+    """Hydra lets what an experiment names under a group's `key` win over the typed `file`. Its options stay."""
+    if not isinstance(merged, dict):
+        return file
+    agrees = file.get(key) in (None, "???", str(merged.get(key)).partition(":")[0])  # cuda:1 is a cuda
+    return merged if agrees else merged | {key: file[key]}
 
 
 def _is_bare_class(setting: Setting) -> bool:

@@ -4,6 +4,7 @@ import pytest
 import kvlab
 from kvlab.config.catalogue import config_loader
 from kvlab.config.compose import Composer
+from kvlab.config.overrides import parse
 from kvlab.config.sweep import expand
 from tests.tiny import TINY
 
@@ -33,3 +34,25 @@ def test_an_experiments_jobs_are_named_for_what_they_run(tmp_path, monkeypatch, 
     with config_loader() as loader:
         jobs = expand(Composer(loader), ["+experiment=mine", *overrides], multirun=False)
     assert [job.metadata.label for job in jobs] == labels
+
+
+@pytest.mark.parametrize(
+    ("text", "typed", "expected"),
+    [
+        ("mode: t3", "mode=q4_0", {"name": "q4_0"}),
+        ("mode: {name: t3}", "mode=q4_0", {"name": "q4_0"}),
+        ("mode: {name: m1, bits: 2}", "mode=m0", {"name": "m0", "bits": 2}),
+        ("model: {name: mine}", "model=gpt2", {"name": "openai-community/gpt2"}),
+        ("model: {name: mine}", "model=hf", {"name": "mine"}),
+        ("data: {name: wikitext2, windows: 2}", "data=builtin", {"name": "builtin", "windows": 2}),
+        ("backend: {device: cuda}", "backend=cpu", {"device": "cpu"}),
+        ("backend: {device: 'cuda:1'}", "backend=cuda", {"device": "cuda:1"}),
+    ],
+)
+def test_a_typed_choice_wins_over_what_an_experiment_names(tmp_path, monkeypatch, text, typed, expected):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "experiments").mkdir()
+    (tmp_path / "experiments/mine.yaml").write_text(text)
+    with config_loader() as loader:
+        config = Composer(loader).compose([parse(each)[0] for each in ("+experiment=mine", typed)]).config
+    assert expected.items() <= config[typed.partition("=")[0]].items()
