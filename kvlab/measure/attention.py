@@ -130,8 +130,8 @@ def _both(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Te
     query, changed, given = trial_input(q, k, v, scoring)
     places = tuple(range(2 * TOP_K, query.shape[2], 12))
     query, changed = query[:, :, places], changed[:, :, places]
-    whole = (noise(q, seed, 1, x.shape[1], places[-1] + 1, x.shape[3]) for seed, x in ((8, k), (9, v)))
-    exact, *views = (_expanded(view, q, scoring) for view in (exact_view(*whole, given[0].ages.reach), *given))
+    keys, values = (noise(q, seed, 1, x.shape[1], places[-1] + 1, x.shape[3]) for seed, x in ((8, k), (9, v)))
+    exact, *views = (_expanded(view, q, scoring) for view in (exact_view(keys, values, given[0].ages.reach), *given))
     fast, plain = (
         way(query, exact, [query, changed, query], views, scoring, places) for way in (_compare_fused, _compare)
     )

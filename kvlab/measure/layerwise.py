@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 from kvlab.attention.evicting import Chosen
@@ -50,6 +51,7 @@ class Layerwise:
         if evicting:
             evicting.chosen = self.chosen[window : window + 1]
 
+        @torch.inference_mode()  # for its lower overhead
         def visit(layer: Layer, q: Tensor | None, k: Tensor, v: Tensor, scoring: Scoring) -> None:
             own = layer.reads is None
             home = layer.index if layer.reads is None else layer.reads
