@@ -61,7 +61,7 @@ def build(cls: type[T], options: Any, where: str) -> T:
     """An instance of the dataclass `cls`. `where` is the options' place in the config, for messages."""
     require(isinstance(options, Mapping), f"'{where}' must be a mapping, not {options!r}.")
     fields = {field.name: field for field in dataclasses.fields(cls) if field.init}  # type: ignore[arg-type]
-    prefix, hints = f"{where}." if where else "", _hints(cls)
+    prefix, hints = f"{where}." if where else "", _hints(cls)  # type: ignore[arg-type]
     for key in options:
         if key not in fields:
             raise InputError(f"Unknown key '{prefix}{key}'. {suggest(key, fields)}")
