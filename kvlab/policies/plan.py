@@ -21,8 +21,8 @@ from kvlab.eviction.rule import Eviction
 from kvlab.layout import KINDS, Kind, Layer, Layout
 from kvlab.numerics.casts import working_dtype
 from kvlab.numerics.rope import Rope
+from kvlab.policies.choices import Choices, choose_codecs
 from kvlab.policies.policy import Policy
-from kvlab.policies.rules import select
 from kvlab.policies.schedule import Schedule
 
 Tables = Mapping[str, Mapping[str, Tensor]]
@@ -177,7 +177,7 @@ class Plan:
 
 def make_plan(policy: Policy, layout: Layout) -> Plan:
     """Resolve `policy` for a model, and refuse whatever it could not do there."""
-    chosen, remarks = _choose_codecs(policy, layout)
+    chosen, remarks = choose_codecs(policy, layout)
     groups = {layer.index: _groups(policy, layer, chosen) for layer in layout.cached}
     plan = Plan(policy, layout, groups, (*remarks, *policy.remarks(layout)))
     for group, stage in plan.stages():
@@ -185,63 +185,7 @@ def make_plan(policy: Policy, layout: Layout) -> Plan:
     return replace(plan, remarks=(*plan.remarks, *_check_eviction(plan, plan.evict))) if plan.evict else plan
 
 
-_Choices = dict[tuple[int, Kind, int, int], Codec]  # by layer, kind, head and age
-
-
-def _choose_codecs(policy: Policy, layout: Layout) -> tuple[_Choices, list[str]]:
-    chosen: _Choices = {}
-    remarks: list[str] = []
-    slots = [
-        (layer.index, kind, head, age)
-        for layer in layout.cached
-        for kind in KINDS
-        for head in range(layer.kv_heads)
-        for age in range(len(policy.ages(kind)))
-    ]
-    most_heads = max(layer.kv_heads for layer in layout.cached)
-    for number, rule in enumerate(policy.rules_for(layout)):
-        where = f"policy.rules[{number}]"
-        keys_only = rule.codec.traits.keys_only
-        require(not (keys_only and rule.kind == "V"), f"{where}: {rule.codec.mode} is for keys only, not kind V.")
-        layers = select(rule.layers, layout.depth, f"{where}.layers")
-        heads = select(rule.heads, most_heads, f"{where}.heads")
-        ages = {
-            kind: select(rule.age, len(policy.ages(kind)), f"{where}.age")
-            for kind in KINDS
-            if rule.kind in (None, kind)
-        }
-        matched = [
-            s for s in slots if s[0] in layers and s[2] in heads and s[3] in ages.get(s[1], ()) and s not in chosen
-        ]
-        require(
-            matched,
-            f"{where} matches nothing: earlier rules cover all that it selects, or its layers hold no cache. "
-            "Move it up or remove it.",
-        )
-        for slot in matched:
-            chosen[slot] = Exact() if keys_only and slot[1] == "V" else rule.codec
-        if keys_only and any(slot[1] == "V" for slot in matched):
-            remarks.append(f"{rule.codec.mode} is for keys only, so values stay exact.")
-    exact = {
-        "K": select(policy.exact_k, layout.depth, "policy.exact_k"),
-        "V": select(policy.exact_v, layout.depth, "policy.exact_v"),
-    }
-    for kind_name, indices in exact.items():
-        idle = sorted(indices - {layer.index for layer in layout.cached})
-        require(not idle, f"policy.exact_{kind_name.lower()}: layers {idle} hold no cache of their own. Remove them.")
-    for slot in slots:
-        index, kind, head, age = slot
-        if index in exact[kind]:
-            chosen[slot] = Exact()
-        require(
-            slot in chosen,
-            f"No rule covers kind {kind} of layer {index}, head {head}, at age {age}. "
-            "End the rules with one that selects nothing, such as {codec: exact}.",
-        )
-    return chosen, remarks
-
-
-def _stages(policy: Policy, layer: Layer, kind: Kind, head: int, chosen: _Choices) -> tuple[Stage, ...]:
+def _stages(policy: Policy, layer: Layer, kind: Kind, head: int, chosen: Choices) -> tuple[Stage, ...]:
     stages: list[Stage] = []
     for age, recent in enumerate(policy.ages(kind)):
         codec = chosen[layer.index, kind, head, age]
@@ -257,7 +201,7 @@ def _stages(policy: Policy, layer: Layer, kind: Kind, head: int, chosen: _Choice
     return tuple(stage for stage in stages if layer.window is None or stage.recent < layer.window)
 
 
-def _groups(policy: Policy, layer: Layer, chosen: _Choices) -> tuple[HeadGroup, ...]:
+def _groups(policy: Policy, layer: Layer, chosen: Choices) -> tuple[HeadGroup, ...]:
     groups: list[HeadGroup] = []
     heads: dict[int, list[int]] = defaultdict(list)
     for head in range(layer.kv_heads):
