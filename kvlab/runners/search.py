@@ -1,50 +1,39 @@
 """runner=search: the best policy for a budget of bits, KL or task drop, measured on text that it has not seen."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Annotated, Any, Literal
 
-import pandas as pd
 import torch
 from pydantic import Field
 
-from kvlab.cache.accounting import Ledger
-from kvlab.cache.tables import save_policy
-from kvlab.errors import InputError, accepted, require
+from kvlab.errors import accepted, require
 from kvlab.eviction.rule import Eviction
 from kvlab.files.disk import hash_json
 from kvlab.jobs.job import Runner
-from kvlab.measure.calibration import check_user_codecs, ready_to_evict
+from kvlab.measure.calibration import check_user_codecs
 from kvlab.measure.context import Context, corpus_hash
-from kvlab.measure.drift import measure_drifts
-from kvlab.measure.evaluation import evaluate
 from kvlab.measure.outcome import Outcome
 from kvlab.measure.progress import Timeline
 from kvlab.measure.recall import MOST_SAMPLES, Recall
-from kvlab.measure.reference import reference_trace
-from kvlab.measure.resident import reference_hidden
 from kvlab.options import Count, Positive
 from kvlab.policies.basic import NoPolicy
-from kvlab.policies.engines import llamacpp, vllm
 from kvlab.policies.engines.hardware import card
 from kvlab.policies.engines.preset import Preset
-from kvlab.policies.plan import Plan, make_plan
+from kvlab.policies.plan import make_plan
 from kvlab.policies.policy import Policy
 from kvlab.policies.registry import policy_spec
 from kvlab.search.budget import BitCounter, Target
-from kvlab.search.design import Designer
-from kvlab.search.evicting import evicting_designs, eviction_verdict
-from kvlab.search.menu import candidates, entropy_codecs, fixed_codecs, screen
-from kvlab.search.selector import Entry, Selector
+from kvlab.search.evicting import eviction_verdict
+from kvlab.search.scorer import Scorer
+from kvlab.search.selector import Selector
+from kvlab.search.space import ENGINES, Space, for_checkpoint
 from kvlab.search.study import Study, check_split, split_windows
-from kvlab.search.summary import comparison, entry_table, notes
+from kvlab.search.summary import entry_table
 from kvlab.tasks.needles import MAX_LENGTH
 
-_ENGINES = {"llamacpp": llamacpp.candidates, "vllm": vllm.candidates}
 _SHORTEST_WINDOW = 64
 # Entropy-coded sizes differ by about 3% between windows, and run as much higher far from the fitting text.
 _BITS_MARGIN, _KL_MARGIN = 0.08, 0.1
@@ -52,8 +41,6 @@ _CHECK_SAMPLES, _BUDGET_SAMPLES = 6, 16
 # For the time left: what a step takes, in forward passes of a window, and the usual number of trials.
 _PASSES = {"calibrating": 2.5, "pricing": 0.1, "logits": 1.4, "capturing": 1.0, "comparing": 4.0}
 _BITS_TRIALS, _LOSS_TRIALS = 1, 8
-
-_Fields = dict[str, list[Entry]]  # by role, best first
 
 
 @dataclass(frozen=True)
@@ -82,7 +69,7 @@ class Search(Runner):
             object.__setattr__(self, "presets", tuple(presets))
         require(not any(policy.evict for policy in self.presets), "presets cannot evict. Use search.evict=RULE.")
         require(
-            self.evict is None or (self.evict.keep == 0.5 and self.space not in _ENGINES),
+            self.evict is None or (self.evict.keep == 0.5 and self.space not in ENGINES),
             "evict takes no keep or budget, as the search chooses how much stays, and no engine's space.",
         )
         budgets = [self.bits, self.kl, self.task_drop]
@@ -114,10 +101,10 @@ class Search(Runner):
         if self.evict:
             context.settings.refuse("search.evict.keep", "here, as the search chooses how much stays")
             make_plan(NoPolicy(evict=self.evict), context.planned_layout)
-        if self.space in _ENGINES:
+        if self.space in ENGINES:
             context.settings.refuse("search.ages", f"with {self.space}")
             require(
-                _ENGINES[self.space](context.planned_layout, self.gpu),
+                ENGINES[self.space](context.planned_layout, self.gpu),
                 f"kvlab knows no cache of {self.space} that can hold this model{f' on {self.gpu}' * bool(self.gpu)}. "
                 "Use search.space=fixed or all.",
             )
@@ -128,7 +115,7 @@ class Search(Runner):
         context = self._mixing(context)
         if self.task_drop is not None:
             self._recall(context).check_model(context)
-        for policy in _for_checkpoint(context, self.presets):
+        for policy in for_checkpoint(context, self.presets):
             if accepted(make_plan, policy, context.layout):
                 check_user_codecs(make_plan(policy, context.layout), context.device)
         with Timeline("search", _PASSES) as timeline:
@@ -136,43 +123,23 @@ class Search(Runner):
             timeline.expect({"calibrating": len(context.calibration_corpus.windows)}, choosing, measuring)
             selector = self._selector(context)
             timeline.expect(choosing, measuring)
-            presets = selector.enter(_for_checkpoint(context, self.presets))
-            winner, fields = self._choose(context, selector, presets)
+            presets = selector.enter(for_checkpoint(context, self.presets))
+            space = Space(self.space, self.ages, self.evict, self.gpu, self._aim)
+            winner, fields = space.choose(context, selector, presets)
             shown = {"found": winner} | {
                 role: fields[role][0] for role in ("preset", "engine") if fields[role] and fields[role][0].checked
             }
             timeline.expect(measuring)
             said = [eviction_verdict([*chain(*fields.values())], self._aim)] if self.evict else []
-            first, *rivals = self._outcomes(context, shown, entry_table(fields), said)
+            recall = self._recall(context) if self.check_tasks else None
+            scorer = Scorer(self._target, self.space, self.context, recall, self._needs_recall)
+            first, *rivals = scorer.outcomes(context, shown, entry_table(fields), said)
         entered = {entry.plan.policy.name for entry in presets} - selector.unfit
         if unfit := [policy.name for policy in self.presets if policy.name not in entered]:
             first = replace(
                 first, text=f"{first.text}\nLeft out, as unfit for this model or window: {', '.join(unfit)}"
             )
         return [first, *rivals]
-
-    def _choose(self, context: Context, selector: Selector, presets: list[Entry]) -> tuple[Entry, _Fields]:
-        """The winner, and all that were considered."""
-        aim, fields = self._aim, _Fields()
-        layout = selector.pricer.layout
-        offers = (policy for offer in _ENGINES.values() for policy in offer(layout, self.gpu))
-        engines = selector.enter(policy for policy in _for_checkpoint(context, offers) if policy.engine(layout))
-        if self.space in _ENGINES:
-            engines = [entry for entry in engines if entry.plan.policy.type == self.space]
-        else:
-            fields["design"] = self._designs(selector)
-            allowed = [entry for entry in presets if self._allows(entry.plan)]
-            if self.bits is None:  # none that is larger than a design within the loss could win
-                met = [entry.bits for entry in fields["design"] if entry.tried and not entry.rank(aim)[0]]
-                allowed = [entry for entry in allowed if entry.bits <= min(met, default=math.inf)]
-            fields["preset"] = selector.decide(allowed, aim, _best(fields.values(), aim))
-        engines += selector.enter(selector.with_skipped_layers(engines, aim))
-        fields["engine"] = selector.decide(engines, aim, _best(fields.values(), aim))
-        winner = _best(fields.values(), aim)
-        assert winner is not None
-        if self.bits is None or self.space != "all":
-            fields["preset"] = selector.decide(presets, Target(bits=self.bits or winner.bits), winner)
-        return winner, fields
 
     def _steps(self, context: Context) -> tuple[dict[str, int], dict[str, int]]:
         """A guess at the steps of choosing a policy, and those of measuring it and its rivals."""
@@ -195,10 +162,6 @@ class Search(Runner):
         return Target(self.bits, self.kl and self.kl * share, self.task_drop and self.task_drop * share)
 
     @property
-    def _budget(self) -> tuple[str, float]:
-        return next((name, limit) for name in ("bits", "kl", "task_drop") if (limit := getattr(self, name)))
-
-    @property
     def _needs_recall(self) -> bool:
         """Whether lookups were asked for, and are not only the default check."""
         return any((self.task_drop, self.task_length, self.task_samples))
@@ -209,9 +172,6 @@ class Search(Runner):
     def _recall(self, context: Context) -> Recall:
         usual = Recall.usual(context, self.task_samples or (_BUDGET_SAMPLES if self.task_drop else _CHECK_SAMPLES))
         return replace(usual, length=self.task_length or usual.length)
-
-    def _allows(self, plan: Plan) -> bool:
-        return self.space == "all" or all(stage.codec.traits.fixed_rate for _, stage in plan.stages())
 
     def _sparing(self, context: Context) -> bool:
         """Whether fewer backward passes will do. A budget of loss, a fixed rate and the mix need them all."""
@@ -231,96 +191,3 @@ class Search(Runner):
         unscored = data.score_from / data.window if self.evict and data.score_from else None
         trials = partial(study.trial, context, unscored=unscored), partial(study.drop, context, self._recall(context))
         return Selector(study.pricer, study.quick, counter, *trials)
-
-    def _designs(self, selector: Selector) -> list[Entry]:
-        codecs = fixed_codecs() + (entropy_codecs(selector.pricer.layout) if self.space == "all" else [])
-        menu = screen(selector.quick, list(candidates(codecs)))
-        designer = Designer(selector.pricer, menu, selector.counter)
-        entries = list[Entry]()
-        for ages in range(self.ages, 0, -1):
-            entries += selector.design(designer, ages, self._aim, _best([entries], self._aim))
-        if self.evict:
-            ages = len(best.plan.policy.ages("K")) if (best := _best([entries], self._aim)) else 1
-            entries += evicting_designs(selector, menu, self.evict, ages, self._aim)
-        return sorted(entries, key=lambda entry: (not entry.tried, entry.rank(self._aim)))
-
-    def _outcomes(
-        self, context: Context, shown: dict[str, Entry], table: pd.DataFrame, said: list[str]
-    ) -> list[Outcome]:
-        budget = "{}={:g}".format(*self._budget)
-        budget += f" space={self.space}" * (self.space != "all") + f" context={self.context}" * bool(self.context)
-        shown = {role: replace(entry, plan=ready_to_evict(context, entry.plan)) for role, entry in shown.items()}
-        outcomes, seen = dict[str, Outcome](), dict[str, Outcome]()
-        plans = {entry.plan.policy.name: entry.plan for entry in reversed(shown.values())}
-        drifts = dict(zip(plans, _drifts(context, list(plans.values())), strict=True))
-        for role, entry in shown.items():
-            name = entry.plan.policy.name
-            if name not in seen:
-                seen[name] = evaluate(context, entry.plan, context.settings.measures, self.context, drifts[name])
-                if self.task_drop is not None or (role == "found" and self.check_tasks):
-                    seen[name] = self._with_recall(context, entry.plan, seen[name])
-            own = dict(seen[name].summary)
-            own["budget_bits"] = own.pop("context_bits", own["bits_per_value"])
-            own |= {"role": role, "predicted_bits": entry.bits, "predicted_kl": entry.estimated_kl}
-            excess = self._target.excess(own["budget_bits"], own["task_drop" if self.task_drop else "kl"])
-            own |= {"held_out_kl": entry.held_out_kl, "budget_met": not excess}
-            own |= {"held_out_drop": entry.held_out_drop} if self.task_drop else {}
-            if role != "found":
-                own["label"] = f"{name} (best {role} for {budget})"
-            outcomes[role] = replace(seen[name], summary=own)
-
-        found, plan = outcomes["found"], shown["found"].plan
-        verdict = said + self._verdict(shown["found"], found.summary)
-        files = save_policy(
-            plan, context.scratch / "policy.yaml", context.model_hash, context.calibration_corpus.text_hash
-        )
-        first = Outcome(
-            {**found.summary, "remarks": [*found.summary["remarks"], *verdict]},
-            {**found.tables, "search": table},
-            {path.name: path for path in files},
-            "\n".join([f"Search for {budget}", comparison(outcomes), *verdict, *notes(outcomes, shown)]),
-        )
-        # A rival that is the winner itself has its line in the text, but no second row.
-        return [first, *(outcomes[role] for role, entry in shown.items() if entry.plan.policy != plan.policy)]
-
-    def _with_recall(self, context: Context, plan: Plan, outcome: Outcome) -> Outcome:
-        try:
-            columns, table = self._recall(context).score(context, plan)
-        except InputError as error:
-            if self._needs_recall:
-                raise
-            columns, table = {"remarks": [f"There is no recall check. {error}"]}, None
-        summary = {**outcome.summary, **columns, "remarks": [*outcome.summary["remarks"], *columns["remarks"]]}
-        return replace(
-            outcome, summary=summary, tables={**outcome.tables, **({} if table is None else {"tasks": table})}
-        )
-
-    def _verdict(self, winner: Entry, row: Mapping[str, Any]) -> list[str]:
-        if row["budget_met"]:
-            return []
-        what, limit = self._budget
-        wanted, measured = f"search.{what}={limit:g}", row["budget_bits" if what == "bits" else what]
-        if winner.rank(self._target)[0]:
-            return [f"{wanted} cannot be met in space={self.space}. The nearest is this policy, at {measured:.4g}."]
-        fix = "Raise search.margin" + (
-            " or search.task_samples." if self.task_drop else ", or calibrate on text more like it."
-        )
-        return [f"{wanted} is met on the calibration text but missed on the scored text, at {measured:.4g}. {fix}"]
-
-
-def _best(fields: Iterable[Sequence[Entry]], target: Target) -> Entry | None:
-    return min((entry for own in fields for entry in own if entry.tried), key=lambda e: e.rank(target), default=None)
-
-
-def _drifts(context: Context, plans: Sequence[Plan]) -> list[tuple[pd.DataFrame, Ledger]]:
-    with reference_trace(context, context.corpus, "hidden") as trace:
-        hidden, batch_size = reference_hidden(context, trace), context.settings.backend.batch_size
-        ledgers = [Ledger(plan) for plan in plans]
-        tables = measure_drifts(context.model, ledgers, context.corpus, hidden, batch_size)
-        return list(zip(tables, ledgers, strict=True))
-
-
-def _for_checkpoint(context: Context, policies: Iterable[Policy]) -> Iterator[Policy]:
-    for policy in policies:
-        with suppress(InputError):  # the engine would refuse it for this checkpoint
-            yield context.settings.model.complete(policy)

@@ -26,6 +26,11 @@ class Target:
     def loss(self) -> float | None:
         return self.kl if self.task_drop is None else self.task_drop
 
+    @property
+    def budget(self) -> tuple[str, float]:
+        """The name of the limit that is set, and its value."""
+        return next((name, limit) for name in ("bits", "kl", "task_drop") if (limit := getattr(self, name)))
+
     def excess_bits(self, bits: float) -> float:
         # Rounded, since bytes that heads share are split in float32.
         return 0 if self.bits is None else max(round(bits - self.bits, 6), 0)

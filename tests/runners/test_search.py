@@ -13,7 +13,6 @@ from kvlab.files.yaml import read_yaml
 from kvlab.measure import recall
 from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 from kvlab.policies.basic import UniformPolicy
-from kvlab.runners import search as module
 from tests.models.oracle import step
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -162,7 +161,7 @@ def test_the_scored_text_does_not_sway_the_search(found, tmp_path):
 
 @pytest.mark.parametrize("family", ["gemma3n", "deepseek_v3"])
 def test_shared_sliding_and_latent_caches_are_searched(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(module, "fixed_codecs", lambda: [kvlab.Codec.from_spec("q4_0")])
+    monkeypatch.setattr("kvlab.search.space.fixed_codecs", lambda: [kvlab.Codec.from_spec("q4_0")])
     options = (f"model.family={family}", "search.bits=6", "search.margin=0.2", "data.window=64", f"out={tmp_path}")
     own = kvlab.run(*SEARCH, UNCHECKED, *options).summary.set_index("role").loc["found"]
     assert own["budget_met"]
@@ -194,7 +193,7 @@ def test_a_task_drop_is_chosen_on_other_prompts_than_the_scored_and_with_the_mix
         return table.assign(score=kept.astype(float), score_ref=1.0), drift
 
     monkeypatch.setattr(recall, "answer", rigged)
-    monkeypatch.setattr(module, "fixed_codecs", lambda: [kvlab.Codec.from_spec("q4_0")])
+    monkeypatch.setattr("kvlab.search.space.fixed_codecs", lambda: [kvlab.Codec.from_spec("q4_0")])
     options = ("search.task_drop=0.3", "search.task_length=256", "search.task_samples=2", "search.ages=1")
     results = kvlab.run(*SEARCH, *options, f"out={tmp_path}")
     own, tried = results.summary.set_index("role").loc["found"], results.table("search").dropna(subset="held_out_drop")

@@ -1,0 +1,81 @@
+"""The policies that a search considers: its own designs, the presets and the engines' flags."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from kvlab.errors import InputError
+from kvlab.eviction.rule import Eviction
+from kvlab.measure.context import Context
+from kvlab.policies.engines import llamacpp, vllm
+from kvlab.policies.plan import Plan
+from kvlab.policies.policy import Policy
+from kvlab.search.budget import Target
+from kvlab.search.design import Designer
+from kvlab.search.evicting import evicting_designs
+from kvlab.search.menu import candidates, entropy_codecs, fixed_codecs, screen
+from kvlab.search.selector import Entry, Selector
+
+ENGINES = {"llamacpp": llamacpp.candidates, "vllm": vllm.candidates}
+
+Fields = dict[str, list[Entry]]  # by role, best first
+
+
+@dataclass(frozen=True)
+class Space:
+    """The keys `search.space`, `ages`, `evict` and `gpu`, and the target less its margin."""
+
+    name: str
+    ages: int
+    evict: Eviction | None
+    gpu: str | None
+    aim: Target
+
+    def choose(self, context: Context, selector: Selector, presets: list[Entry]) -> tuple[Entry, Fields]:
+        """The winner, and all that were considered."""
+        aim, fields = self.aim, Fields()
+        layout = selector.pricer.layout
+        offers = (policy for offer in ENGINES.values() for policy in offer(layout, self.gpu))
+        engines = selector.enter(policy for policy in for_checkpoint(context, offers) if policy.engine(layout))
+        if self.name in ENGINES:
+            engines = [entry for entry in engines if entry.plan.policy.type == self.name]
+        else:
+            fields["design"] = self._designs(selector)
+            allowed = [entry for entry in presets if self._allows(entry.plan)]
+            if aim.bits is None:  # none that is larger than a design within the loss could win
+                met = [entry.bits for entry in fields["design"] if entry.tried and not entry.rank(aim)[0]]
+                allowed = [entry for entry in allowed if entry.bits <= min(met, default=math.inf)]
+            fields["preset"] = selector.decide(allowed, aim, _best(fields.values(), aim))
+        engines += selector.enter(selector.with_skipped_layers(engines, aim))
+        fields["engine"] = selector.decide(engines, aim, _best(fields.values(), aim))
+        winner = _best(fields.values(), aim)
+        assert winner is not None
+        if aim.bits is None or self.name != "all":
+            fields["preset"] = selector.decide(presets, Target(bits=aim.bits or winner.bits), winner)
+        return winner, fields
+
+    def _allows(self, plan: Plan) -> bool:
+        return self.name == "all" or all(stage.codec.traits.fixed_rate for _, stage in plan.stages())
+
+    def _designs(self, selector: Selector) -> list[Entry]:
+        codecs = fixed_codecs() + (entropy_codecs(selector.pricer.layout) if self.name == "all" else [])
+        menu = screen(selector.quick, list(candidates(codecs)))
+        designer = Designer(selector.pricer, menu, selector.counter)
+        entries = list[Entry]()
+        for ages in range(self.ages, 0, -1):
+            entries += selector.design(designer, ages, self.aim, _best([entries], self.aim))
+        if self.evict:
+            ages = len(best.plan.policy.ages("K")) if (best := _best([entries], self.aim)) else 1
+            entries += evicting_designs(selector, menu, self.evict, ages, self.aim)
+        return sorted(entries, key=lambda entry: (not entry.tried, entry.rank(self.aim)))
+
+
+def _best(fields: Iterable[Sequence[Entry]], target: Target) -> Entry | None:
+    return min((entry for own in fields for entry in own if entry.tried), key=lambda e: e.rank(target), default=None)
+
+
+def for_checkpoint(context: Context, policies: Iterable[Policy]) -> Iterator[Policy]:
+    for policy in policies:
+        with suppress(InputError):  # the engine would refuse it for this checkpoint
+            yield context.settings.model.complete(policy)
