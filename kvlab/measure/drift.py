@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any
 
 import pandas as pd
@@ -31,13 +31,15 @@ def measure_drift(
     prompts: Sequence[int] | None = None,
     ledger: Ledger | None = None,
     contexts: Sequence[int] | None = None,
+    meanwhile: Iterable[object] = (),
 ) -> tuple[pd.DataFrame, Ledger]:
     """The token table and the bytes held, in `ledger` if given. Each window's first `prompts` tokens read no cache.
 
-    Eviction acts on its first `contexts` tokens, by default those before its first scored query.
+    Eviction acts on its first `contexts` tokens, by default those before its first scored query. A step of
+    `meanwhile` is taken for each window, while a GPU is still at work on its pass.
     """
     ledger = ledger or Ledger(plan)
-    return measure_drifts(model, [ledger], corpus, reference, batch_size, prompts, contexts)[0], ledger
+    return measure_drifts(model, [ledger], corpus, reference, batch_size, prompts, contexts, meanwhile)[0], ledger
 
 
 def measure_drifts(
@@ -48,12 +50,14 @@ def measure_drifts(
     batch_size: int = 1,
     prompts: Sequence[int] | None = None,
     contexts: Sequence[int] | None = None,
+    meanwhile: Iterable[object] = (),
 ) -> list[pd.DataFrame]:
     """The token table of each ledger's plan. The reference's logits are worked out once for all."""
     windows = corpus.windows
     for ledger in ledgers:
         model.check_rope(ledger.plan, (len(window.ids) for window in windows))
-    passes = [_passes(model, own, windows, batch_size, prompts or [0] * len(windows), contexts) for own in ledgers]
+    prompts = prompts or [0] * len(windows)
+    passes = [_passes(model, own, windows, batch_size, prompts, contexts, iter(meanwhile)) for own in ledgers]
     return drift_tables(windows, passes, reference, model.logits)
 
 
@@ -103,7 +107,8 @@ def _passes(
     windows: Sequence[Window],
     batch_size: int,
     prompts: Sequence[int],
-    contexts: Sequence[int] | None = None,
+    contexts: Sequence[int] | None,
+    meanwhile: Iterator[object],
 ) -> Iterator[Tensor]:
     """Windows of one length, with the same scored positions, prompt and context, share a pass."""
     contexts = contexts or [int(window.scored[0]) for window in windows]
@@ -123,6 +128,7 @@ def _passes(
             batch_size = count // 2
             log.warning("Out of memory with %d windows at once; going on with %d.", count, batch_size)
         else:
+            list(islice(meanwhile, count))
             ledger.settle(windows[done].scored, count)
             done += count
             yield from hidden

@@ -1,6 +1,7 @@
 """All that is measured of one plan: pages, attention and logits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -32,6 +33,7 @@ def evaluate(
     """
     settings, pages, attention = context.settings, "pages" in measures, "attention" in measures
     layerwise = Layerwise(plan, settings.sample, pages=pages, attention=attention, sizes="logits" not in measures)
+    unmeasured: Iterable[object] = ()
     if pages or attention:
         if not settings.trace:
             context.model.check_rope(plan, (len(window.ids) for window in context.corpus.windows))
@@ -39,27 +41,29 @@ def evaluate(
             contexts = (window.ids[: window.scored[0]] for window in context.corpus.windows)
             layerwise.chosen = choose_kept(context.model.hf, plan, contexts)
         if on_device(context):
-            measure_on_device(context, layerwise.measure, queries=queries, capture="logits" in measures)
+            unmeasured = measure_on_device(context, layerwise.measure, queries=queries, capture="logits" in measures)
         else:
             for number, (scored, replay) in enumerate(replays(context, queries)):
                 layerwise.measure(number, scored, replay)
-    ledger, summary, tables = layerwise.ledger, layerwise.summary(), layerwise.tables()
-    remarks = [*text_remarks(context), *layerwise.remarks()]
+    ledger, summary, tables, remarks = layerwise.ledger, dict[str, Any](), dict[str, pd.DataFrame](), list[str]()
     if "logits" in measures:
         corpus, model = context.corpus, context.model
         context.with_model.once("head", model.check_head)
         prompts = [int(window.scored[0]) for window in corpus.windows] if settings.prefill == "exact" else None
         with reference_trace(context, corpus, "hidden") as trace:
             hidden = reference_hidden(context, trace)
-            tokens, ledger = drift or measure_drift(model, plan, corpus, hidden, settings.backend.batch_size, prompts)
+            tokens, ledger = drift or measure_drift(
+                model, plan, corpus, hidden, settings.backend.batch_size, prompts, meanwhile=unmeasured
+            )
             summary |= {**summarize_tokens(tokens, corpus.independent), "bf16_kl": bf16_kl(context, trace)}
             remarks += float16_remarks(context, plan, trace, summary["kl"])
         if length is not None:
             summary["context_bits"] = 16 * ledger.bytes_at(length) / exact_bytes_at(plan, length)
         tables["tokens"] = token_table(tokens, context.tokenizer)
+    list(unmeasured)
     columns = ledger_columns(ledger, "scored query", "a longer window")
-    columns["remarks"] += remarks
-    return Outcome(columns | protocol_columns(context) | summary, tables)
+    columns["remarks"] += [*text_remarks(context), *layerwise.remarks(), *remarks]
+    return Outcome(columns | protocol_columns(context) | layerwise.summary() | summary, layerwise.tables() | tables)
 
 
 def possible_measures(context: Context) -> tuple[Measure, ...]:

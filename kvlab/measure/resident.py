@@ -1,6 +1,6 @@
 """The reference's tensors without the disk: measured in the pass that makes them, and kept for the next job."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -52,10 +52,10 @@ def on_device(context: Context) -> bool:
 
 def measure_on_device(
     context: Context, measure: Callable[[int, Tensor, Replay], None], *, queries: bool, capture: bool
-) -> None:
-    """Call `measure` with each window's number, scored positions and layers.
+) -> Iterator[object]:
+    """Call `measure` with each window's number, scored positions and layers, one for each step of the result.
 
-    With `capture`, the same passes write the trace of the hidden states, unless it is cached.
+    With `capture`, the same passes write the trace of the hidden states, unless it is cached. Those come at once.
     """
     corpus, kept, done = context.corpus, _kept(context), set[int]()
     content: Content = "qkv" if queries else "kv"
@@ -81,14 +81,16 @@ def measure_on_device(
         done.add(number)
         return outputs.pop()
 
-    if capture and not kept.hidden:  # which came from that trace
-        with reference_trace(context, corpus, "hidden", run):
-            pass
-    for number in progress([number for number in range(len(corpus.windows)) if number not in done], "pages"):
+    def replay(number: int) -> None:
         if layers := kept.layers.get((number, content)) or kept.layers.get((number, "qkv")):
             measure(number, corpus.windows[number].scored, partial(_replay, layers))
         else:
             run(number)
+
+    if capture and not kept.hidden:  # which came from that trace
+        with reference_trace(context, corpus, "hidden", run):
+            pass
+    return map(replay, progress([number for number in range(len(corpus.windows)) if number not in done], "pages"))
 
 
 def reference_hidden(context: Context, trace: Trace) -> Callable[[int], Tensor]:

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import kvlab
+from kvlab.cache.accounting import Ledger
 from kvlab.config.compose import compose_policy
 from kvlab.data.sources import Data
 from kvlab.measure import reference, resident
@@ -74,6 +75,15 @@ def test_windows_that_there_is_no_room_for_take_a_pass_each_time(limit_gb, again
     first, second = (evaluated("device", shared, limit_gb=limit_gb) for _ in range(2))
     assert len(passes) == 2 + again
     assert_same(first, second)
+
+
+def test_kept_tensors_are_measured_before_the_host_waits_for_each_pass(monkeypatch):
+    shared, order, settle = Shared(), [], Ledger.settle
+    evaluated("device", shared)
+    monkeypatch.setattr(Layerwise, "measure", lambda _, window, *rest: order.append(window))
+    monkeypatch.setattr(Ledger, "settle", lambda *given: order.append("wait") or settle(*given))
+    evaluated("device", shared)
+    assert order == [0, "wait", 1, "wait"]
 
 
 def test_what_is_kept_serves_only_its_own_text_and_measures(cache):
