@@ -103,7 +103,7 @@ class PageStore:
     def write(self, sequences: Indices, units: Indices, pages: Pages) -> None:
         (batch, width), stop = self.table.shape, int(units.max()) + 1
         if stop > width:
-            self.table = np.hstack([self.table, np.full((batch, stop - width + width // 4), _ABSENT, np.int32)])
+            self.table = np.hstack([self.table, np.full((batch, stop - width + stop // 4), _ABSENT, np.int32)])
         self.table[sequences, units] = self.add(pages)
         start = min(self._held.start if self._held.stop else stop, int(units.min()))
         self._held = slice(start, max(self._held.stop, stop))
