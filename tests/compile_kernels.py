@@ -32,4 +32,6 @@ if __name__ == "__main__":
             driver.set_active(pretend_card(capability))
             compiled = getattr(import_module(module), name).warmup(*map(mocked, arguments), grid=(1,), **options)
             assert compiled.asm["cubin"] and f"sm_{capability}" in compiled.asm["ptx"]
+            # Triton multiplies 16 channels wrongly in this layout: triton-lang/triton pull request 11691.
+            assert "kWidth = 8" not in compiled.asm["ttgir"]
             print(compiled.metadata.shared)

@@ -85,7 +85,7 @@ def _tile(
             low, high = code, tl.load(at + READ, seen[:, None] & (group * SIZE + byte % READ + READ < F.token_bytes), 0)
         elif F.bits == 4:
             low, high = code & 15, code >> 4
-        else:
+        else:  # not by tl.interleave, after which Triton 3.6 gets a 16-bit product over 16 channels wrong
             pairs = tl.reshape(code[:, :, None] >> (2 * tl.arange(0, 2)).to(tl.uint8), (TILE, F.width // 2))
             low, high = pairs & 3, pairs >> 4 & 3
         if F.scales == "head":
