@@ -202,7 +202,7 @@ def _both(plan: Plan, layer: Layer, layouts: Layouts, like: Tensor, scoring: Sco
     """Three steps of two sequences of unequal length, in which every stage holds pages. The later ones make a tail."""
     groups, schedule, fast, plain = plan.groups[layer.index], plan.schedule, [], []
     oldest = max((stage.recent for group in groups for stage in group.stages), default=0)
-    prompts = schedule.sink + oldest + np.array([[1], [2]]) * (max(schedule.unit, _TILE) + 3)
+    prompts = max(schedule.sink + oldest, schedule.delay) + np.array([[1], [2]]) * (max(schedule.unit, _TILE) + 3)
     packed, decoded = (BatchCache(plan, only=layer.index) for _ in range(2))
     for step, real in enumerate([np.arange(prompts.max()) < prompts, *[np.ones((2, 1), bool)] * 3]):
         q = noise(like, 3 * step, 2, like.shape[1], 1, like.shape[3]) * (2 / scoring.scale / like.shape[3] ** 0.5)

@@ -106,8 +106,14 @@ class BatchCache:
         self._fed[index].update((x.dtype, x.device) for x in tokens)
 
     def can_append(self, index: int, k: Tensor) -> bool:
-        """Whether a layer keeps nothing decoded, and holds only tokens of the dtype and on the device of `k`."""
-        return not self.keep_decoded and self._fed[index] <= {(k.dtype, k.device)}
+        """Whether a layer keeps nothing decoded, and holds only tokens of the dtype and on the device of `k`.
+
+        Nor may the step end a delay, as it would then seal many units of one sequence.
+        """
+        delay = self.plan.schedule.delay
+        return not (self.keep_decoded or (delay and delay in self.step.before)) and self._fed[index] <= {
+            (k.dtype, k.device)
+        }
 
     @without_autocast()
     def append(self, index: int, k: Tensor, v: Tensor) -> list[GroupCache]:

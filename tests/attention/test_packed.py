@@ -116,6 +116,14 @@ def test_the_tokens_of_quiet_steps_wait_in_the_tail(reach, tails, device, launch
     assert launches == tails
 
 
+@pytest.mark.parametrize("schedule", [{"seal": "token"}, {"page_size": 4}])
+def test_the_step_that_ends_a_delay_seals_the_old_tokens_as_they_were(schedule, device, launches, monkeypatch):
+    monkeypatch.setattr(packed, "check_once", lambda *_: None)
+    monkeypatch.setattr(UniformPolicy, "delay", 13)
+    compare(uniform(m0(4), m0(8), **schedule), 32, {}, device, steps=[([12, 9], [1, 1], [1, 1], [1, 1])])
+    assert len(launches) == 2
+
+
 @torch.no_grad()
 def test_whatever_looks_at_a_cache_finds_the_tokens_of_its_tail(device, launches, tmp_path, monkeypatch):
     monkeypatch.setattr(packed, "check_once", lambda *_: None)
