@@ -65,9 +65,9 @@ def _has_kernels(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0) and find_spec("triton") is not None
 
 
-def check_once(backend: Attention, q: Tensor, case: Hashable, both: Callable[[], tuple[Tensor, Tensor]]) -> None:
-    """For each `case` and kind of `q`, compare `both`: the backend's output for a small input, and the plain one."""
-    key = backend, q.device, q.dtype, q.shape[1], q.shape[-1], case
+def check_once(what: str, q: Tensor, case: Hashable, both: Callable[[], tuple[Tensor, Tensor]]) -> None:
+    """For each `case` and kind of `q`, compare `both`: the output of `what` for a small input, and the plain one."""
+    key = what, q.device, q.dtype, q.shape[1], q.shape[-1], case
     if key in _passed or q.is_meta:
         return
     try:
@@ -76,14 +76,12 @@ def check_once(backend: Attention, q: Tensor, case: Hashable, both: Callable[[],
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # the compilers have no common kind
-        raise JobError(
-            f"The {backend} attention backend cannot run on {q.device}. {TO_PLAIN} It said: {error}"
-        ) from error
+        raise JobError(f"The {what} cannot run on {q.device}. {TO_PLAIN} It said: {error}") from error
     # Either side rounds its weights and its output, and a program may have allowed TF32.
     distance, limit = float((fast - plain).norm() / plain.norm()), 0.02 if q.dtype == torch.bfloat16 else 0.004
     if not distance <= limit:
         raise JobError(
-            f"The {backend} attention backend differs from the plain one by {distance:.2g} on {q.device} in {q.dtype}, "
+            f"The {what} differs from the plain one by {distance:.2g} on {q.device} in {q.dtype}, "
             f"where rounding explains {limit}. {TO_PLAIN}"
         )
     _passed.add(key)

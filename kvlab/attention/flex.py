@@ -26,8 +26,9 @@ from kvlab.policies.schedule import Schedule
 BLOCK = 128
 _FEWEST_CHANNELS, _MOST_CHANNELS = 16, 256
 _MOST_KERNELS = 256
-# On an H200, for 128 channels in bfloat16, these take 8% less time than torch's own at 4096 tokens and 12% at 32,768.
-_HOPPER_TILES = {"BLOCK_M": 128, "BLOCK_N": 128, "num_warps": 8, "num_stages": 3, "USE_TMA": True}
+# On an H200, for 128 channels in bfloat16, this takes 7% less time at 32,768 tokens. Tiles of 128 x 128 would save 4%
+# more, but fill all but 1 KB of the shared memory.
+_ON_HOPPER = {"USE_TMA": True}
 Columns = tuple[tuple[AgeRange, int, int], ...]  # each view's ages, its first token and one past its last
 
 
@@ -46,7 +47,7 @@ def attend_by(
     require(q.is_cpu or fewest >= _FEWEST_CHANNELS, f"FlexAttention needs {_FEWEST_CHANNELS} channels. {TO_PLAIN}")
     split = any(other is not q for other in queries)
     case = k.shape[1], k.shape[3], v.shape[3], scoring.scale, scoring.softcap, scoring.sinks is None, split
-    check_once("flex", q, case, lambda: _both(q, k, v, scoring, split))
+    check_once("flex attention backend", q, case, lambda: _both(q, k, v, scoring, split))
     return flex(queries, position, views, scoring)
 
 
@@ -114,8 +115,8 @@ def _call(q: Tensor, position: int | Indices, views: Sequence[View], scoring: Sc
     # The output follows the queries' layout, and the model wants tokens before heads.
     q = q.transpose(1, 2)
     q = (pad(q, (0, 0, 0, 0, 0, rows - count)) if count < rows else q).contiguous().transpose(1, 2)
-    plain = scoring.softcap is None and q.dtype.itemsize == 2 and k.shape[3] == v.shape[3] == 128
-    options = _HOPPER_TILES if plain and q.is_cuda and torch.cuda.get_device_capability(q.device) == (9, 0) else None
+    usual = q.is_cuda and q.dtype.itemsize == 2 and k.shape[3] == v.shape[3] == 128
+    options = _ON_HOPPER if usual and torch.cuda.get_device_capability(q.device) == (9, 0) else None
     # torch allows 8 kernels by default, and has no public name for that limit in all supported versions.
     with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=_MOST_KERNELS):
         output, total = _kernel(q.device.type)(q, k, v, mask, scoring.scale, scoring.softcap, totals, options)

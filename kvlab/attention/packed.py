@@ -195,7 +195,7 @@ def _check(plan: Plan, layer: Layer, layouts: Layouts, q: Tensor, scoring: Scori
     require(runs, f"attention=triton needs CUDA or TRITON_INTERPRET=1. {TO_PLAIN}")
     recents = (tuple(stage.recent for stage in group.stages) for group in plan.groups[layer.index])
     case = *layouts, *recents, plan.schedule, layer.kv_heads, scoring.softcap, scoring.sinks is None
-    check_once("triton", q, case, lambda: _both(plan, layer, layouts, q, scoring))
+    check_once("triton attention backend", q, case, lambda: _both(plan, layer, layouts, q, scoring))
 
 
 def _both(plan: Plan, layer: Layer, layouts: Layouts, like: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:

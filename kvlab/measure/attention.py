@@ -53,8 +53,8 @@ def attention_drift(
     block = max((_CPU_SCORES if q.device.type == "cpu" else _GPU_SCORES) // (q.shape[1] * k.shape[2]), 32)
     compare, widths, sums = _compare, (q.shape[3], exact.values.values.shape[3]), []
     if max(widths) <= _MOST_CHANNELS and measures_fused(q, exact.keys.values, exact.values.values):
-        case = "drift", k.shape[1], widths, scoring.softcap, scoring.sinks is None
-        check_once("triton", q, case, lambda: _both(q, k, v, scoring))
+        case = k.shape[1], widths, scoring.softcap, scoring.sinks is None
+        check_once("kernel for attention drift", q, case, lambda: _both(q, k, v, scoring))
         compare = _compare_fused
     for chosen in np.split(positions.numpy(), range(block, len(positions), block)):
         places, query = tuple(chosen.tolist()), q.index_select(2, on_device(chosen, q.device))
@@ -111,15 +111,34 @@ def _compare_fused(
     scores = q.new_full((2, heads, count, longest - first), _HIDDEN, dtype=torch.float32)
     sums = scores.new_empty(5, heads, count)
     kernels.launch(
-        *(KERNELS, "compare_attention", q.device, (heads, -(-count // _ROWS))),
-        *(q.contiguous(), _strided(exact.keys), _strided(exact.values), tuple(x.contiguous() for x in queries)),
+        KERNELS,
+        "compare_attention",
+        q.device,
+        (heads, -(-count // _ROWS)),
+        q.contiguous(),
+        _strided(exact.keys),
+        _strided(exact.values),
+        tuple(x.contiguous() for x in queries),
         tuple(_strided((exact if view.ages.recent is None else view).keys) for view in views),
         tuple(_strided(view.values) for view in views),
         _spans(tuple(view.ages for view in views), places, q.device),
-        *(scoring.sinks, scores, sums, count, first, longest - first, scoring.scale),
-        *(scoring.softcap and float(scoring.softcap), heads // kv_heads, k_channels, k_width, v_channels, v_width),
-        *(_ROWS, min(_TILE_VALUES // max(k_width, v_width), 64)),
+        scoring.sinks,
+        scores,
+        sums,
+        count=count,
+        oldest=first,
+        columns=longest - first,
+        scale=scoring.scale,
+        CAP=scoring.softcap and float(scoring.softcap),
+        GROUP=heads // kv_heads,
+        K=k_channels,
+        K_WIDTH=k_width,
+        V=v_channels,
+        V_WIDTH=v_width,
+        ROWS=_ROWS,
+        TILE=min(_TILE_VALUES // max(k_width, v_width), 64),
         num_stages=2,
+        enable_fp_fusion=False,  # a fused multiply-add would leave a difference between equal products
     )
     theirs, ours = _top(scores).split(1)
     return sums.sum(2), theirs, ours

@@ -106,8 +106,7 @@ def compare_attention(
             v = _tokens(view_values[view], head, token, end, V, V_WIDTH)
             q_top, q_total, q_out, weights, fade = _attended(q_top, q_total, q_out, score, seen, v)
     p_total, q_total = tl.where(real, p_total, 1.0), tl.where(real, q_total, 1.0)
-    # Without this rounding a fused multiply-add would leave an error between equal outputs.
-    p_out, q_out = tl.div_rn(p_out, p_total[:, None]), tl.div_rn(q_out, q_total[:, None])
+    p_out, q_out = p_out / p_total[:, None], q_out / q_total[:, None]
     tl.store(sums + row, tl.sum((q_out - p_out) * (q_out - p_out), 1), real)
     tl.store(sums + rows + row, error, real)
     tl.store(sums + 2 * rows + row, tl.sum(p_out * p_out, 1), real)

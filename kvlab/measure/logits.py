@@ -49,7 +49,7 @@ def drift_figures(
             logits = head(states)
             pieces = logits, shared.to(logits.device), target.to(logits.device, non_blocking=True)
             if measures_fused(*pieces[:2]) and logits.shape == shared.shape:
-                check_once("triton", logits, "logits", partial(_both, logits))
+                check_once("kernel for logit drift", logits, (), partial(_both, logits))
                 own.append(_compare_fused(*pieces))
             else:
                 rows = max(_CPU_LOGITS // logits.shape[1], 1) if logits.is_cpu else CHUNK
@@ -71,9 +71,8 @@ def _compare(logits: Tensor, reference: Tensor, targets: Tensor) -> Tensor:
 def _compare_fused(logits: Tensor, reference: Tensor, targets: Tensor) -> Tensor:
     figures = logits.new_empty(5, len(logits), dtype=torch.float32)
     tensors = logits.contiguous(), reference.contiguous(), targets.contiguous(), figures
-    kernels.launch(
-        KERNELS, "compare_logits", logits.device, (len(logits),), *tensors, logits.shape[1], 4096, num_warps=8
-    )
+    options = {"WIDTH": logits.shape[1], "BLOCK": 4096, "num_warps": 8}
+    kernels.launch(KERNELS, "compare_logits", logits.device, (len(logits),), *tensors, **options)
     return figures
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kvlab.attention import choice, kernels
+from kvlab.attention.scoring import Scoring
 from kvlab.attention.views import store_layer
 from kvlab.errors import JobError
 from kvlab.measure.attention import attention_drift
@@ -63,7 +64,7 @@ def test_attention_drift_equals_the_plain_paths(case, dtype, device, launched, m
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_lossless_policy_has_no_drift_at_all(dtype, device, launched):
     own = Layered("uniform", 70, device, dtype)
-    own.plan = make_plan(NoPolicy(), own.plan.layout)
+    own.plan, own.scoring = make_plan(NoPolicy(), own.plan.layout), Scoring(0.1)  # whose products must be rounded
     assert attention(own, "auto").tolist() == [[0, 0, 0, 1]] * 4 and launched
 
 
