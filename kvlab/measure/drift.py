@@ -56,8 +56,8 @@ def measure_drifts(
     windows = corpus.windows
     for ledger in ledgers:
         model.check_rope(ledger.plan, (len(window.ids) for window in windows))
-    prompts = prompts or [0] * len(windows)
-    passes = [_passes(model, own, windows, batch_size, prompts, contexts, iter(meanwhile)) for own in ledgers]
+    prompts, steps = prompts or [0] * len(windows), iter(meanwhile)
+    passes = [_passes(model, own, windows, batch_size, prompts, contexts, steps) for own in ledgers]
     return drift_tables(windows, passes, reference, model.logits)
 
 
@@ -128,7 +128,7 @@ def _passes(
             batch_size = count // 2
             log.warning("Out of memory with %d windows at once; going on with %d.", count, batch_size)
         else:
-            list(islice(meanwhile, count))
+            list(islice(meanwhile, count))  # before `settle` waits for the device
             ledger.settle(windows[done].scored, count)
             done += count
             yield from hidden

@@ -60,7 +60,7 @@ def evaluate(
         if length is not None:
             summary["context_bits"] = 16 * ledger.bytes_at(length) / exact_bytes_at(plan, length)
         tables["tokens"] = token_table(tokens, context.tokenizer)
-    list(unmeasured)
+    list(unmeasured)  # measures the windows that no pass took along
     columns = ledger_columns(ledger, "scored query", "a longer window")
     columns["remarks"] += [*text_remarks(context), *layerwise.remarks(), *remarks]
     return Outcome(columns | protocol_columns(context) | layerwise.summary() | summary, layerwise.tables() | tables)

@@ -52,7 +52,7 @@ def on_device(context: Context) -> bool:
 
 def measure_on_device(
     context: Context, measure: Callable[[int, Tensor, Replay], None], *, queries: bool, capture: bool
-) -> Iterator[object]:
+) -> Iterator[None]:
     """Call `measure` with each window's number, scored positions and layers, one for each step of the result.
 
     With `capture`, the same passes write the trace of the hidden states, unless it is cached. Those come at once.
@@ -81,16 +81,18 @@ def measure_on_device(
         done.add(number)
         return outputs.pop()
 
-    def replay(number: int) -> None:
-        if layers := kept.layers.get((number, content)) or kept.layers.get((number, "qkv")):
-            measure(number, corpus.windows[number].scored, partial(_replay, layers))
-        else:
-            run(number)
+    def rest() -> Iterator[None]:
+        for number in progress([number for number in range(len(corpus.windows)) if number not in done], "pages"):
+            if layers := kept.layers.get((number, content)) or kept.layers.get((number, "qkv")):
+                measure(number, corpus.windows[number].scored, partial(_replay, layers))
+            else:
+                run(number)
+            yield
 
     if capture and not kept.hidden:  # which came from that trace
         with reference_trace(context, corpus, "hidden", run):
             pass
-    return map(replay, progress([number for number in range(len(corpus.windows)) if number not in done], "pages"))
+    return rest()
 
 
 def reference_hidden(context: Context, trace: Trace) -> Callable[[int], Tensor]:
