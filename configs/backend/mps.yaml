@@ -4,4 +4,4 @@ dtype: float32
 batch_size: 1
 threads: null
 device_map: null
-attention: auto  # plain turns off FlexAttention and the Triton kernel, which serve CUDA
+attention: auto  # plain turns off FlexAttention and the Triton kernels, which serve CUDA
