@@ -158,7 +158,7 @@ def _views(plan: Plan, caches: Sequence[GroupCache], lengths: Indices, tile: int
                 tables.append(table := _table(own.stores[number], units, q.device))
                 side[:] = table.data_ptr(), table.shape[1], start + units.start * unit
             slots += -(-int((stop - base)[reads].max()) // (spans[-1] * tile))
-        places += [np.hstack([slot, slots, *sides, *(np.stack([base, first, stop]) * reads).T])]
+        places.append(np.hstack([slot, slots, *sides, (np.stack([base, first, stop]) * reads).T.ravel()]))
     totals = q.new_empty(len(q) * q.shape[1], slots, dtype=torch.float32)
     outputs = totals.new_empty(*totals.shape, caches[1].group.channels)
     quiet = min(own.quiet_steps(lengths, TAIL_TOKENS) for own in caches)
