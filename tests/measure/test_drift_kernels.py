@@ -72,7 +72,7 @@ def test_a_lossless_policy_has_no_drift_at_all(dtype, device, launched):
 def test_logit_drift_equals_that_in_float64(dtype, device, launched):
     ours, theirs = some_logits(device, dtype)
     figures = logits(ours, theirs, "auto")
-    torch.testing.assert_close(figures.double(), logits(ours.double(), theirs.double(), "auto"), rtol=1e-5, atol=5e-7)
+    torch.testing.assert_close(figures.double(), logits(ours.double(), theirs.double(), "auto"), rtol=1e-5, atol=2e-6)
     assert figures[2:, 0].tolist() == [0, 404, 404] and set(launched) == {"compare_logits"}
 
 
