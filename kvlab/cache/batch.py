@@ -55,7 +55,7 @@ class BatchCache:
 
     @property
     def lengths(self) -> Indices:
-        return self.real.sum(1)
+        return np.fromiter(map(np.count_nonzero, self.real), np.int64)  # many times as fast as a sum
 
     def groups(self) -> Iterator[GroupCache]:
         self._store_tails(*self.tails)

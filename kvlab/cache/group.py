@@ -22,7 +22,7 @@ from kvlab.policies.plan import HeadGroup, Plan
 from kvlab.policies.schedule import window_start
 
 EXACT_STORES = 2  # the sinks and the recent tokens; each stage's store follows them
-_CHUNK_PAGES, _CHUNK_TOKENS = 256, 4096  # the most of each
+_CHUNK_PAGES, _CHUNK_TOKENS = 256, 16384  # the most of each
 Ranges = Sequence[tuple[Indices, Indices]]
 
 
