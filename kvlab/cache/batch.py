@@ -110,10 +110,8 @@ class BatchCache:
 
         Nor may the step end a delay, as it would then seal many units of one sequence.
         """
-        delay = self.plan.schedule.delay
-        return not (self.keep_decoded or (delay and delay in self.step.before)) and self._fed[index] <= {
-            (k.dtype, k.device)
-        }
+        ends_delay = (delay := self.plan.schedule.delay) and delay in self.step.before
+        return not (self.keep_decoded or ends_delay) and self._fed[index] <= {(k.dtype, k.device)}
 
     @without_autocast()
     def append(self, index: int, k: Tensor, v: Tensor) -> list[GroupCache]:
