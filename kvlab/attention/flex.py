@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from kvlab.attention.attend import GPU_BLOCK, attend, needs_no_mask
 from kvlab.attention.backends import merged
 from kvlab.attention.choice import TO_PLAIN, Attention, check_once, noise, takes
+from kvlab.attention.kernels import padded_width
 from kvlab.attention.scoring import Scoring
 from kvlab.attention.views import View
 from kvlab.attention.visibility import AgeRange
@@ -68,7 +69,8 @@ def flex(queries: Sequence[Tensor], position: int | Indices, views: Sequence[Vie
 @lru_cache(maxsize=16)
 def block_mask(columns: Columns, positions: tuple[int, ...], count: int, device: torch.device) -> BlockMask:
     """For `count` queries from each sequence's position on. Layers that read alike share it."""
-    rows, width = _padded(count), _padded(sum(stop - start for _, start, stop in columns))
+    # Each shape compiles a kernel, so sizes are powers of two. Blocks of padding are in no list, and take no work.
+    rows, width = padded_width(count, BLOCK), padded_width(sum(stop - start for _, start, stop in columns), BLOCK)
     runs = np.zeros((2, len(positions), width), np.int32)
     for sequence, position in enumerate(positions):
         own = np.hstack([ages.readers(position, count, start, stop) for ages, start, stop in columns])
@@ -95,11 +97,6 @@ def _blocks_read(since: Indices, until: Indices, rows: int) -> tuple[NDArray[np.
     firsts = BLOCK * np.arange(rows)[:, None]
     latest, earliest = since.reshape(batch, 1, -1, BLOCK).max(-1), until.reshape(batch, 1, -1, BLOCK).min(-1)
     return edges.cumsum(1)[:, :-1] > 0, (latest <= firsts) & (earliest >= firsts + BLOCK)
-
-
-def _padded(size: int) -> int:
-    """Each shape compiles a kernel, so sizes are powers of two. Blocks of padding are in no list, and take no work."""
-    return max(1 << (size - 1).bit_length(), BLOCK)
 
 
 def _call(q: Tensor, position: int | Indices, views: Sequence[View], scoring: Scoring, totals: bool) -> tuple[Any, Any]:
