@@ -4,7 +4,7 @@ The host is the limit, so a layer takes two launches, and from one sealed page t
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 
@@ -199,10 +199,16 @@ def _check(plan: Plan, layer: Layer, layouts: Layouts, q: Tensor, scoring: Scori
 
 
 def _both(plan: Plan, layer: Layer, layouts: Layouts, like: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    """Three steps of two sequences of unequal length, in which every stage holds pages. The later ones make a tail."""
-    groups, schedule, fast, plain = plan.groups[layer.index], plan.schedule, [], []
+    """Three steps of two sequences of unequal length. The check stands for other layers too, so it has no window.
+
+    Every stage holds pages. The lengths differ by whole pages, so that a later step seals none and makes a tail.
+    """
+    layer, schedule, fast, plain = replace(layer, window=None, chunked=False), plan.schedule, [], []
+    groups = tuple(replace(group, layer=layer) for group in plan.groups[layer.index])
+    plan = replace(plan, groups={layer.index: groups})
     oldest = max((stage.recent for group in groups for stage in group.stages), default=0)
-    prompts = max(schedule.sink + oldest, schedule.delay) + np.array([[1], [2]]) * (max(schedule.unit, _TILE) + 3)
+    whole = -(-_TILE // schedule.unit) * schedule.unit
+    prompts = max(schedule.sink + oldest, schedule.delay) + 3 + whole * np.array([[1], [2]])
     packed, decoded = (BatchCache(plan, only=layer.index) for _ in range(2))
     for step, real in enumerate([np.arange(prompts.max()) < prompts, *[np.ones((2, 1), bool)] * 3]):
         q = noise(like, 3 * step, 2, like.shape[1], 1, like.shape[3]) * (2 / scoring.scale / like.shape[3] ** 0.5)

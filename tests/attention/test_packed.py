@@ -224,6 +224,25 @@ def test_a_kernel_that_is_wrong_or_cannot_run_is_an_error_that_names_the_switch(
         compare(*CASES["m0-4-2"], device)
 
 
+@pytest.mark.parametrize("reach", [{"window": 16}, {"window": 16, "chunked": True}, {}])
+@pytest.mark.parametrize("page_size", [2, 64])
+def test_the_check_reads_pages_and_a_tail_whatever_the_first_layer_would(reach, page_size, device, monkeypatch):
+    """Later layers are not checked again, and under this window the first holds no page."""
+    monkeypatch.setattr(choice, "_passed", set())
+    launch, seen = kernels.launch, set()
+
+    def noting(home, name, device, grid, *arguments, **options):
+        if name == "attend_spans" and arguments[1][0] < arguments[1][1]:  # the oldest view has slots
+            seen.add("pages")
+        if name == "merge" and arguments[4]:
+            seen.add("tail")
+        launch(home, name, device, grid, *arguments, **options)
+
+    monkeypatch.setattr(kernels, "launch", noting)
+    compare(uniform(m0(4), m0(4), 20, page_size=page_size), 32, reach, device, steps=[([5, 5], [1, 1])])
+    assert seen == {"pages", "tail"}
+
+
 def test_the_kernel_is_refused_by_name_where_it_would_serve_no_layer(device):
     model = tiny_model("llama").to(device)
     for policy in ("kivi", "mode=m0 mode.bits=3"):
