@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from kvlab.attention.attend import GPU_BLOCK, attend, needs_no_mask
 from kvlab.attention.backends import merged
 from kvlab.attention.choice import TO_PLAIN, Attention, check_once, noise, takes
-from kvlab.attention.kernels import padded_width
+from kvlab.attention.kernels import MOST_CHANNELS, padded_width
 from kvlab.attention.scoring import Scoring
 from kvlab.attention.views import View
 from kvlab.attention.visibility import AgeRange
@@ -25,7 +25,7 @@ from kvlab.layout import Reach
 from kvlab.policies.schedule import Schedule
 
 BLOCK = 128
-_FEWEST_CHANNELS, _MOST_CHANNELS = 16, 256
+_FEWEST_CHANNELS = 16
 _MOST_KERNELS = 256
 # On an H200, for 128 channels in bfloat16, this takes 7% less time at 32,768 tokens. Tiles of 128 x 128 would save 4%
 # more, but fill all but 1 KB of the shared memory.
@@ -43,7 +43,7 @@ def attend_by(
     fewest, most = sorted([q.shape[3], v.shape[3]])
     if attention == "auto":
         pays = q.dtype.itemsize == 2 and q.shape[2] > GPU_BLOCK and not needs_no_mask(q, position, views, scoring)
-        if not (pays and fewest >= _FEWEST_CHANNELS and most <= _MOST_CHANNELS):
+        if not (pays and fewest >= _FEWEST_CHANNELS and most <= MOST_CHANNELS):
             return attend(queries, position, views, scoring)
     require(q.is_cpu or fewest >= _FEWEST_CHANNELS, f"FlexAttention needs {_FEWEST_CHANNELS} channels. {TO_PLAIN}")
     split = any(other is not q for other in queries)

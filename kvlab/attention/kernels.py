@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+MOST_CHANNELS = 256  # of a head that any kernel takes, FlexAttention's too
 module = cache(import_module)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
-from kvlab.attention.kernels import padded_width
+from kvlab.attention.kernels import MOST_CHANNELS, padded_width
 from kvlab.cache.group import chunk_pages
 from kvlab.codecs.base import Codec
 from kvlab.codecs.formats.fp8 import Fp8, Fp8PerToken
@@ -13,7 +13,7 @@ from kvlab.codecs.formats.uniform import Uniform
 from kvlab.codecs.wrappers.engines import QuantizedQuery
 
 PARTS = ("payload", "scales", "bias")
-_FEWEST_CHANNELS, _MOST_CHANNELS = 32, 256  # a product in Triton takes 16 channels, and a token has two halves
+_FEWEST_CHANNELS = 32  # a product in Triton takes 16 channels, and a token has two halves
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def packings(codecs: tuple[Codec, ...], channels: int, unit: int) -> tuple[Packi
     """Of a group's stores, the sinks' and recent tokens' first, or None if the kernel cannot read them all."""
     staged = [own for codec in codecs if (own := _packing(stored_by(codec), channels, unit))]
     every = (exact_packing(channels), exact_packing(channels), *staged)
-    return every if len(staged) == len(codecs) and all(own.width <= _MOST_CHANNELS for own in every) else None
+    return every if len(staged) == len(codecs) and all(own.width <= MOST_CHANNELS for own in every) else None
 
 
 def is_known(codec: Codec) -> bool:

@@ -25,7 +25,7 @@ COLUMNS = ("output_error", "score_error", "attention_kl", "topk_overlap")
 TOP_K = 8
 _CPU_SCORES, _GPU_SCORES = 2**19, 2**26  # held at once
 _HIDDEN = -1e30  # a finite mask, so that a hidden token's term in the KL is 0 and not NaN
-_ROWS, _TILE_VALUES, _MOST_CHANNELS = 32, 4096, 256  # of the kernel: a program's queries, and a tile of its keys
+_ROWS, _TILE_VALUES = 32, 4096  # of the kernel: a program's queries, and a tile of its keys
 
 Places = tuple[int, ...]  # the positions of some queries, ascending
 _Compared = tuple[Tensor, Tensor, Tensor]
@@ -52,7 +52,7 @@ def attention_drift(
     exact, *read = (_expanded(view, q, scoring) for view in (exact_view(k, v, layer.reach), *views))
     block = max((_CPU_SCORES if q.device.type == "cpu" else _GPU_SCORES) // (q.shape[1] * k.shape[2]), 32)
     compare, widths, sums = _compare, (q.shape[3], exact.values.values.shape[3]), []
-    if max(widths) <= _MOST_CHANNELS and measures_fused(q, exact.keys.values, exact.values.values):
+    if max(widths) <= kernels.MOST_CHANNELS and measures_fused(q, exact.keys.values, exact.values.values):
         case = k.shape[1], widths, scoring.softcap, scoring.sinks is None
         check_once("kernel for attention drift", q, case, lambda: _both(q, k, v, scoring))
         compare = _compare_fused
