@@ -7,19 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvlab.attention.backends import Block, by_head, folded, fused, joined, sdpa, unfused
+from kvlab.attention.backends import Block, folded, fused, joined, sdpa, unfused
 from kvlab.attention.scoring import Scoring
 from kvlab.attention.views import View
 from kvlab.attention.visibility import AgeRange
 from kvlab.cache.store import Indices, on_device
 from kvlab.cache.storing import TokenSpan
-from kvlab.numerics.matmul import onednn_pays
 
 # A token that crosses an age boundary is scored in both views; short blocks limit that. A GPU needs longer ones.
-_CPU_BLOCK, _HEAD_BLOCK, _SHORTEST_BLOCK, GPU_BLOCK = 192, 128, 32, 1024
+_CPU_BLOCK, _SHORTEST_BLOCK, GPU_BLOCK = 192, 32, 1024
 _MOST_SCORES = 2**25
-# Past this many tokens a head's scores outgrow the CPU's cache, and oneDNN would keep a kernel for each of many blocks.
-_MOST_BY_HEAD = 4096
+_MOST_FOLDED = 4096
 
 
 def attend(queries: Sequence[Tensor], position: int | Indices, views: Sequence[View], scoring: Scoring) -> Tensor:
@@ -33,10 +31,9 @@ def attend(queries: Sequence[Tensor], position: int | Indices, views: Sequence[V
     expanded = [scoring.expand(q, view.keys.values, view.values.values) for view in views]
     if not (scoring.is_plain and all(other is q for other in queries)):
         backend, size = unfused, max(1, min(size, _MOST_SCORES // (len(q) * q.shape[1] * (latest + count))))
-    elif earliest == latest and _pays_by_head(q, latest, expanded):
-        backend, size = by_head, _HEAD_BLOCK
     elif earliest == latest and _pays_folded(q, latest, groups := q.shape[1] // expanded[0][0].shape[1]):
         backend, size = folded, max(-(-_CPU_BLOCK // groups), _SHORTEST_BLOCK)
+        expanded = [(k.contiguous(), v.contiguous()) for k, v in expanded]  # every later block reads them again
     elif needs_no_mask(q, position, views, scoring):
         return sdpa(q, *expanded[0], scoring, None, causal=count > 1)
     positions = (earliest,) if earliest == latest else tuple(np.ravel(position).tolist())
@@ -50,9 +47,7 @@ def attend(queries: Sequence[Tensor], position: int | Indices, views: Sequence[V
                 seen.append(own_rows if query is q else query[:, :, rows])
                 keys.append(TokenSpan(view.keys.start, k).between(start, stop))
                 values.append(TokenSpan(view.values.start, v).between(start, stop))
-        # oneDNN compiles a kernel for each shape, and that of a last block may never come again.
-        own = fused if backend is by_head and rows.start + size > count else backend
-        output[:, :, rows] = own(Block(seen, keys, joined(values, 2), partial_columns), scoring)
+        output[:, :, rows] = backend(Block(seen, keys, joined(values, 2), partial_columns), scoring)
     return output
 
 
@@ -92,18 +87,10 @@ def bounds(position: int | Indices) -> tuple[int, int]:
     return min(each), max(each)
 
 
-def _pays_by_head(q: Tensor, position: int, expanded: Sequence[tuple[Tensor, Tensor]]) -> bool:
-    _, heads, count, channels = q.shape
-    if count < _HEAD_BLOCK or position + count > _MOST_BY_HEAD:
-        return False
-    rows = heads // expanded[0][0].shape[1] * _HEAD_BLOCK
-    return onednn_pays(rows, rows * channels * (position + count // 2), q, *(x for pair in expanded for x in pair))
-
-
 def _pays_folded(q: Tensor, position: int, groups: int) -> bool:
     """Short blocks score fewer hidden tokens than torch's causal kernel, which tells only in a short sequence."""
     count = q.shape[2]
-    return q.is_cpu and q.dtype == torch.float32 and groups > 1 and _CPU_BLOCK < count <= _MOST_BY_HEAD - position
+    return q.is_cpu and q.dtype == torch.float32 and groups > 1 and _CPU_BLOCK < count <= _MOST_FOLDED - position
 
 
 def _has_tiled_kernel(q: Tensor) -> bool:

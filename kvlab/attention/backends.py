@@ -1,4 +1,4 @@
-"""The ways to attend a block of queries: torch's fused kernel, oneDNN a head at a time, and plain tensor operations."""
+"""The ways to attend a block of queries: torch's fused kernel, and plain tensor operations."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from kvlab.attention.scoring import Scoring, grouped_matmul
-from kvlab.numerics.matmul import linear
 
 
 @dataclass(frozen=True)
@@ -27,21 +26,6 @@ class Block:
         for columns, visible in self.partial_columns:
             mask[..., columns] = visible
         return mask
-
-
-def by_head(block: Block, scoring: Scoring) -> Tensor:
-    """One KV head at a time, so that its scores stay in the CPU's cache. torch's fused kernel would call MKL."""
-    keys = joined(block.keys, 2)
-    groups = (block.queries[0] * scoring.scale).unflatten(1, (keys.shape[1], -1))
-    hiding = [(columns, torch.where(visible, 0.0, -torch.inf)) for columns, visible in block.partial_columns]
-    outputs = []
-    for sequence in zip(groups, keys, block.values, strict=True):
-        for q, k, v in zip(*sequence, strict=True):
-            scores = linear(q, k)
-            for columns, bias in hiding:
-                scores[..., columns].add_(bias)
-            outputs.append(linear(torch.softmax(scores, -1, out=scores), v.T))
-    return torch.cat(outputs).unflatten(0, (len(keys), -1))
 
 
 def fused(block: Block, scoring: Scoring) -> Tensor:

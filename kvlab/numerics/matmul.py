@@ -30,11 +30,6 @@ _FEWEST_WEIGHTS = 2**16  # for OpenBLAS
 _THREAD_PRODUCTS = 2**31
 
 
-def onednn_pays(rows: int, products: int, *operands: Tensor) -> bool:
-    """Whether oneDNN can take these operands, and should for a result of `rows` that needs so many `products`."""
-    return _USABLE and rows >= _FEWEST_ROWS and products >= _FEWEST_PRODUCTS and _are_plain(*operands)
-
-
 def openblas_pays(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     """Whether `linear` gives these to OpenBLAS."""
     rows, threads = x.shape[:-1].numel(), torch.get_num_threads()
@@ -43,7 +38,7 @@ def openblas_pays(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool
         and rows >= _FEWEST_ROWS
         and weight.numel() >= _FEWEST_WEIGHTS
         and (threads == 1 or rows * weight.numel() >= threads * _THREAD_PRODUCTS)
-        and _are_plain(x, weight, *(() if bias is None else (bias,)))
+        and _are_plain(x, weight, bias)
         and len(_openblas()) > 0
     )
 
@@ -53,7 +48,8 @@ def _openblas() -> Any:
     return ThreadpoolController().select(internal_api="openblas")
 
 
-def _are_plain(*operands: Tensor) -> bool:
+def _are_plain(*given: Tensor | None) -> bool:
+    operands = [x for x in given if x is not None]
     return (
         all(x.is_cpu and x.dtype == torch.float32 and type(x) in (Tensor, torch.nn.Parameter) for x in operands)
         and not (torch.is_grad_enabled() and any(x.requires_grad for x in operands))
@@ -64,7 +60,8 @@ def _are_plain(*operands: Tensor) -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for `x` of `[..., inputs]` and `weight` of `[outputs, inputs]`."""
     rows = x.shape[:-1].numel()
-    onednn = onednn_pays(rows, rows * weight.numel(), x, weight, *(() if bias is None else (bias,)))
+    large = rows >= _FEWEST_ROWS and rows * weight.numel() >= _FEWEST_PRODUCTS
+    onednn = _USABLE and large and _are_plain(x, weight, bias)
     if not (onednn or openblas_pays(x, weight, bias)):
         return torch.nn.functional.linear(x, weight, bias)
     # Either has fast kernels only for a weight with no gaps between its rows or columns.

@@ -1,4 +1,4 @@
-"""Each kernel gives what a mask over every query and token would, in float32 at sizes where oneDNN takes over."""
+"""Each kernel gives what a mask over every query and token would, in float32."""
 
 import pytest
 import torch
@@ -14,13 +14,12 @@ from kvlab.policies.schedule import Schedule
 TOKENS, SINK, PAGE, RECENT = 450, 3, 16, 40
 
 
-@pytest.mark.parametrize("kernel", ["by_head", "folded", "fused", "unfused"])
+@pytest.mark.parametrize("kernel", ["folded", "fused", "unfused"])
 @pytest.mark.parametrize(
     ("window", "position", "chunked"),
     [(None, 0, False), (200, 0, False), (70, 0, False), (None, 301, False), (200, 0, True), (70, 301, True)],
 )
 def test_kernel_equals_one_mask(monkeypatch, kernel, window, position, chunked):
-    monkeypatch.setattr(kernels, "_pays_by_head", lambda *_: kernel == "by_head")
     monkeypatch.setattr(kernels, "_pays_folded", lambda *_: kernel == "folded")
     generator = torch.Generator().manual_seed(0)
     q = 3 * torch.randn(2, 6, TOKENS, 64, generator=generator)[:, :, position:]
