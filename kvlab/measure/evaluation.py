@@ -56,7 +56,7 @@ def evaluate(
                 model, plan, corpus, hidden, settings.backend.batch_size, prompts, meanwhile=unmeasured
             )
             summary |= {**summarize_tokens(tokens, corpus.independent), "bf16_kl": bf16_kl(context, trace)}
-            remarks += float16_remarks(context, plan, trace, summary["kl"])
+            remarks += float16_remarks(context, plan, trace, summary["kl"], summary["bf16_kl"])
         if length is not None:
             summary["context_bits"] = 16 * ledger.bytes_at(length) / exact_bytes_at(plan, length)
         tables["tokens"] = token_table(tokens, context.tokenizer)

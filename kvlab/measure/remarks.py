@@ -10,7 +10,7 @@ from kvlab.attention.scoring import Scoring
 from kvlab.codecs.probes import fitted, random_pages
 from kvlab.layout import KINDS, Layer
 from kvlab.measure.context import Context
-from kvlab.measure.reference import first_window_kl, measures_bf16
+from kvlab.measure.reference import first_window_kl
 from kvlab.measure.settings import Settings
 from kvlab.numerics.casts import saturate
 from kvlab.policies.plan import Plan
@@ -49,11 +49,15 @@ def _seed_matters(plan: Plan) -> bool:
     return False
 
 
-def float16_remarks(context: Context, plan: Plan, trace: Trace, kl: float) -> list[str]:
-    """Exact tokens are counted at 16 bits but held in float32, which flatters a model that float16 hurts."""
-    model = context.model
-    all_stored = plan.policy.stores_at_once and all(group.stages for group in plan.all_groups())
-    if all_stored or not measures_bf16(context.settings):
+def float16_remarks(context: Context, plan: Plan, trace: Trace, kl: float, bf16: float | None) -> list[str]:
+    """Exact tokens are counted at 16 bits but held in float32, which flatters a model that float16 hurts.
+
+    float16 has 3 more bits than bfloat16, so about 1/64 of its KL. Where even 1/8 of `bf16`, that of the whole model,
+    would not matter, no pass is made. That leaves overflow, which has its own warning for what is stored.
+    """
+    model, notable = context.model, max(_NOTABLE_SHARE * kl, _NOTABLE_KL)
+    all_stored = all(group.stages for group in plan.all_groups())
+    if bf16 is None or (all_stored and (plan.policy.stores_at_once or bf16 / 8 <= notable)):
         return []
 
     def read_rounded(layer: Layer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
@@ -67,4 +71,4 @@ def float16_remarks(context: Context, plan: Plan, trace: Trace, kl: float) -> li
         f"Exact tokens are counted at 16 bits and held in float32. A float16 cache alone costs this model a KL of "
         f"{rounded:.2g} on the first window, so expect up to about that much more in an engine."
     )
-    return [remark] if rounded > max(_NOTABLE_SHARE * kl, _NOTABLE_KL) else []
+    return [remark] if rounded > notable else []
