@@ -14,7 +14,8 @@ SMALL = ("runner=prefix", "model=tiny", "data.window=160", "data.windows=2", "ca
 
 @torch.no_grad()
 def test_the_figures_are_those_of_the_written_codec_beside_its_rivals(tmp_path):
-    results = kvlab.run(*SMALL, "prefix.bits=2", "prefix.task_samples=1", "label=own", f"out={tmp_path}")
+    options = "prefix.bits=2", "prefix.task_samples=1", "calibration.windows=8"  # with fewer, the sizes drift apart
+    results = kvlab.run(*SMALL, *options, "label=own", f"out={tmp_path}")
     rows, hf = results.summary.set_index("label"), tiny_model()
     codec, sizes, kls = kvlab.PrefixCodec.load(tmp_path / "prefix.safetensors", hf), [], []
     for window in load_corpus(Data("builtin", 160, 2), tiny_tokenizer()).windows:
@@ -36,7 +37,7 @@ def test_the_figures_are_those_of_the_written_codec_beside_its_rivals(tmp_path):
     )
     assert rivals.loc["lossless", "kl"] < 1e-5
     assert rivals.loc["one transform across all layers", "bits_per_value"] == pytest.approx(
-        own["bits_per_value"], rel=0.3
+        own["bits_per_value"], rel=0.1
     )
     assert own["kl"] < rivals.loc["one transform across all layers", "kl"]
 
