@@ -94,7 +94,8 @@ def test_a_trace_too_big_is_recomputed_and_its_hidden_states_stay_cached(monkeyp
 def test_an_edit_to_kvlab_renews_the_yardsticks_and_tables(monkeypatch, edited, traces):
     def counts(out):
         context.source_hash.cache_clear()
-        sweep("mode=fp8_per_head", "data.windows=1", "calibration.windows=1", "measures=[logits]", f"out={out}")
+        policy = "mode=fp8_per_head", "policy.v=exact"  # exact values call for the float16 yardstick too
+        sweep(*policy, "data.windows=1", "calibration.windows=1", "measures=[logits]", f"out={out}")
         return [len(list(Path("cache", kind).glob("[!.]*"))) for kind in ("yardsticks", "tables")], len(kept())
 
     assert counts("before") == ([2, 1], 1)
