@@ -82,7 +82,7 @@ def backward_pass(
         index = layer.index if layer.reads is None else layer.reads
         if index not in perturbations:  # checkpointing calls a layer twice
             cached[index] = k.detach().clone(), v.detach().clone()
-            perturbations[index] = [x.new_zeros(len(ages), *x.shape[1:], requires_grad=True) for x in (k, v)]
+            perturbations[index] = [x.new_zeros(()).expand(len(ages), *x.shape[1:]).requires_grad_() for x in (k, v)]
         ranges = [AgeRange(schedule, layer.reach, age) for age in ages]
         return attend_by_age(q, k, v, scoring, ranges, perturbations[index])
 
