@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from kvlab.numerics.matmul import AVX2, linear, openblas_pays
+from kvlab.numerics.matmul import AVX2, linear, openblas_pays, unchanging
 
 _PLAIN = nn.Linear, Conv1D
 _FEWEST_ROWS, _VOCABULARY, _BLOCK = 32, 2**14, 512  # the last two count outputs
@@ -32,8 +32,12 @@ def forwards(replacements: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
 
 def fast_linears(model: nn.Module) -> AbstractContextManager[None]:
     """Within the block, the plain linear layers use `linear`. Subclasses and offloaded layers keep their own way."""
-    layers = [each for each in model.modules() if type(each) in _PLAIN and "forward" not in vars(each)]
-    return forwards({layer: partial(_forward, layer) for layer in layers})
+    return forwards({layer: partial(_forward, layer) for layer in _plain_layers(model)})
+
+
+def fixed_weights(model: nn.Module) -> AbstractContextManager[None]:
+    """For a block of many passes, in which no weight changes."""
+    return unchanging(_weight(layer).detach() for layer in _plain_layers(model))
 
 
 def is_plain_linear(layer: nn.Module) -> bool:
@@ -50,9 +54,19 @@ def from_token(model: nn.Module, shape: torch.Size, first: int) -> AbstractConte
     return forwards({each: partial(later, each.forward) for each in model.modules() if type(each) in _PLAIN})
 
 
+def _plain_layers(model: nn.Module) -> list[nn.Module]:
+    return [each for each in model.modules() if type(each) in _PLAIN and "forward" not in vars(each)]
+
+
+def _weight(layer: Any) -> Tensor:
+    """`[outputs, inputs]`"""
+    weight: Tensor = layer.weight
+    return weight.T if isinstance(layer, Conv1D) else weight
+
+
 def _forward(layer: Any, x: Tensor) -> Tensor:
     product = _FrozenLinear.apply if x.requires_grad and x.is_cpu and not layer.weight.requires_grad else _linear
-    return product(x, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
+    return product(x, _weight(layer), layer.bias)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,12 +1,14 @@
 """float32 matrix products on an x86 CPU: through oneDNN with AVX-512, and through NumPy's OpenBLAS with only AVX2.
 
 torch sends them to MKL, which is slow on AMD's processors. All three add up in float32, and differ only in the order of
-the sums. oneDNN's operator is private, since no public one takes plain float32 tensors; a torch without it uses MKL.
+the sums. oneDNN's operators are private, as no public one takes plain float32 tensors; a torch without them uses MKL.
 
 oneDNN compiles a kernel for each shape and keeps it, at about half a megabyte. Use it only where shapes recur.
 """
 
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -20,7 +22,7 @@ AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
 _USABLE = (
     torch.backends.mkldnn.is_available()
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    and all(hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight"))
 )
 # Below these, a call to oneDNN costs more than it saves.
 _FEWEST_ROWS, _FEWEST_PRODUCTS = 32, 2**21
@@ -28,6 +30,10 @@ _ROW_STEP = 32  # rows are padded to a multiple, so that sequences of different 
 _FEWEST_WEIGHTS = 2**16  # for OpenBLAS
 # OpenBLAS's threads and torch's each spin for a while after their work, which only so long a product a thread outlasts.
 _THREAD_PRODUCTS = 2**31
+_LAID_OUT_BYTES = 2**30
+
+_Place = tuple[int, torch.Size, tuple[int, ...]]  # a tensor's address, shape and strides
+_laid_out: ContextVar[Mapping[_Place, Tensor] | None] = ContextVar("laid_out", default=None)
 
 
 def openblas_pays(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
@@ -70,6 +76,28 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return product.view(*x.shape[:-1], -1)
 
 
+@contextmanager
+def unchanging(weights: Iterable[Tensor]) -> Iterator[None]:
+    """Within the block nothing may write to `weights`, since oneDNN reads copies of up to 1 GiB of them.
+
+    Otherwise it lays a weight out anew for each product, which takes about a twentieth of the time.
+    """
+    held, copies, room = list(weights), {}, _LAID_OUT_BYTES  # held, so that no other tensor gets their addresses
+    for weight in held:
+        if _USABLE and weight.nbytes <= room and _are_plain(weight):
+            copies[_place(weight)] = torch.ops.mkldnn._reorder_linear_weight(weight)
+            room -= weight.nbytes
+    token = _laid_out.set(copies)
+    try:
+        yield
+    finally:
+        _laid_out.reset(token)
+
+
+def _place(x: Tensor) -> _Place:
+    return x.data_ptr(), x.shape, x.stride()
+
+
 def logit_rows(hidden: Tensor) -> int:
     """How many tokens of `hidden`, `[tokens, width]`, have their logits at once.
 
@@ -83,6 +111,7 @@ def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows, bias = len(x), None if bias is None else bias.contiguous()
     if short := -rows % _ROW_STEP:
         x = torch.nn.functional.pad(x, (0, 0, 0, short))
+    weight = (_laid_out.get() or {}).get(_place(weight), weight)
     product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return product[:rows]
 

@@ -1,6 +1,7 @@
 """runner=search: the best policy for a budget of bits, KL or task drop, measured on text that it has not seen."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -18,6 +19,7 @@ from kvlab.measure.context import Context, corpus_hash
 from kvlab.measure.outcome import Outcome
 from kvlab.measure.progress import Timeline
 from kvlab.measure.recall import MOST_SAMPLES, Recall
+from kvlab.models.linears import fixed_weights
 from kvlab.options import Count, Positive
 from kvlab.policies.basic import NoPolicy
 from kvlab.policies.engines.hardware import card
@@ -118,10 +120,11 @@ class Search(Runner):
         for policy in for_checkpoint(context, self.presets):
             if accepted(make_plan, policy, context.layout):
                 check_user_codecs(make_plan(policy, context.layout), context.device)
-        with Timeline("search", _PASSES) as timeline:
+        with Timeline("search", _PASSES) as timeline, ExitStack() as blocks:
             choosing, measuring = self._steps(context)
             timeline.expect({"calibrating": len(context.calibration_corpus.windows)}, choosing, measuring)
             selector = self._selector(context)
+            blocks.enter_context(fixed_weights(context.model.hf))  # its copies take the memory of the backward passes
             timeline.expect(choosing, measuring)
             presets = selector.enter(for_checkpoint(context, self.presets))
             space = Space(self.space, self.ages, self.evict, self.gpu, self._aim)

@@ -2,9 +2,10 @@ import pytest
 import torch
 
 from kvlab.attention.readers import read_exact
-from kvlab.models.linears import fast_linears
+from kvlab.models.linears import fast_linears, fixed_weights
 from kvlab.models.loading.tiny import FAMILIES, tiny_model
 from kvlab.models.model import Model
+from kvlab.numerics import matmul
 from kvlab.numerics.matmul import linear
 
 
@@ -36,6 +37,32 @@ def test_a_model_gives_its_stock_logits_and_is_left_as_it_was(family):
     with pytest.raises(KeyError), fast_linears(hf), fast_linears(hf):
         raise KeyError
     assert not any("forward" in vars(module) for module in hf.modules())
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2", "deepseek_v3"])
+def test_fixed_weights_change_no_logit_and_may_be_edited_afterwards(family):
+    hf = tiny_model(family).requires_grad_(False)
+    model, ids = Model(hf), torch.randint(256, (1, 600), generator=torch.Generator().manual_seed(0))
+
+    def logits():
+        with model.in_bfloat16():
+            rounded = model.hidden(ids, read_exact)
+        return model.logits(model.hidden(ids, read_exact)), rounded
+
+    before = logits()
+    with fixed_weights(hf):
+        torch.testing.assert_close(logits(), before)
+    for weight in hf.parameters():
+        weight.data.mul_(0.5)
+    torch.testing.assert_close(logits()[0], hf(ids).logits, atol=1e-3, rtol=0)
+
+
+@pytest.mark.skipif(not matmul._USABLE, reason="oneDNN serves only with AVX-512")
+def test_only_weights_within_the_room_are_read_from_copies(monkeypatch):
+    x, large, first, second = torch.ones(256, 128), torch.ones(256, 128), torch.ones(128, 128), torch.ones(128, 128)
+    monkeypatch.setattr(matmul, "_LAID_OUT_BYTES", first.nbytes)
+    with matmul.unchanging([large, first, second]):
+        assert [float(linear(x, weight.zero_()).max()) for weight in (large, first, second)] == [0, 128, 0]
 
 
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-6), (torch.bfloat16, 3e-3)])
