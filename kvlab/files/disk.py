@@ -103,18 +103,25 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic(path: Path, tidy: bool = True) -> Iterator[Path]:
+def atomic(path: Path, tidy: bool = True, private: bool = False) -> Iterator[Path]:
     """Yield a hidden path at which to make a file or folder; it takes the place of `path` once the block ends.
 
-    `tidy` first clears the drafts that kills left beside it, which takes a listing of the folder.
+    `tidy` first clears the drafts that kills left beside it, which takes a listing of the folder. With `private`
+    the result is its owner's alone, as all that holds text or token ids must be. The draft always is: it lies in a
+    closed folder, so it does not matter which mode the library that writes it chooses.
     """
-    draft, old = draft_path(path), draft_path(path)
+    closed, old = draft_path(path), draft_path(path)
+    draft = closed / path.name
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             if tidy:
                 remove_abandoned(path.parent)
+            closed.mkdir(mode=0o700)
             yield draft
+            if private:
+                for made in (draft, *draft.rglob("*")):
+                    made.chmod(0o700 if made.is_dir() else 0o600)
             if path.is_dir() and draft.is_dir():
                 path.rename(old)
             try:
@@ -125,7 +132,7 @@ def atomic(path: Path, tidy: bool = True) -> Iterator[Path]:
                 raise
             remove(old)
     finally:
-        remove(draft)
+        remove(closed)
 
 
 def hash_file(path: Path) -> str:

@@ -1,6 +1,8 @@
+import os
+
 import pytest
 
-from kvlab.files.disk import remembered
+from kvlab.files.disk import atomic, remembered
 
 
 @pytest.mark.parametrize("damage", [lambda _: "", lambda _: "0.75", lambda text: text.replace("0.25", "0.75")])
@@ -10,3 +12,22 @@ def test_a_remembered_value_is_made_again_once_its_file_is_damaged(damage, tmp_p
     path = tmp_path / "yardsticks/key.json"
     path.write_text(damage(path.read_text()))
     assert remembered("yardsticks", "key", lambda: 0.5) == 0.5
+
+
+@pytest.fixture
+def open_umask():
+    before = os.umask(0)
+    yield
+    os.umask(before)
+
+
+@pytest.mark.parametrize(("private", "modes"), [(True, [0o600, 0o700, 0o600]), (False, [0o666, 0o777, 0o666])])
+def test_a_draft_is_never_open_to_others_and_a_private_file_stays_closed(private, modes, tmp_path, open_umask):
+    tmp_path.chmod(0o755)
+    with atomic(tmp_path / "file", private=private) as draft:
+        draft.write_text("secret")
+        assert draft.parent.stat().st_mode & 0o777 == 0o700
+    with atomic(tmp_path / "folder", private=private) as draft:
+        draft.mkdir()
+        (draft / "inner").write_text("secret")
+    assert [path.stat().st_mode & 0o777 for path in [tmp_path, *sorted(tmp_path.rglob("*"))]] == [0o755, *modes]
