@@ -131,7 +131,7 @@ def _other_tables(ranking: Ranking) -> list[Listing]:
     names = {row["job"]: row["name"] for row in ranking.rows}
     listings = []
     for name in ranking.folders.table_names:
-        if name in (*SCHEMAS, "tasks"):
+        if name in (*SCHEMAS, "tasks", "plan", "not_offered"):
             continue
         table = ranking.folders.read(name, jobs=list(names))
         shown = [column for column in table.column_names if table[column].null_count < len(table)]
