@@ -1,46 +1,143 @@
-"""Telling one loaded model from another, and from its own files."""
+"""One identity for a model: all that decides its cache. Every stored file asks `require_same_model`."""
 
 import hashlib
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
+from kvlab.checkpoints.names import ENCODER
 from kvlab.errors import require
+from kvlab.files.disk import hash_json
 from kvlab.layout import Layout
+from kvlab.models.adapters import unwrap
+from kvlab.models.digests import SUM_MODULUS, Digest, stored_digests, weight_digests, weight_stamps
+from kvlab.models.digests import plain_name as plain_name
+from kvlab.models.format_1 import require_samples as require_samples
+from kvlab.models.format_1 import weight_samples as weight_samples
+from kvlab.models.loading.architecture import skeleton
 from kvlab.models.loading.dequantized import stored_weights
 from kvlab.models.loading.source import ModelSource
 from kvlab.models.loading.tiny import tiny_model
+from kvlab.models.settings import config_fields, module_settings, with_defaults
 
-_PREFIXES = re.compile(r"^((_orig_mod|model|transformer|language_model)\.)+")
-_SAMPLE, _FEW = 1024, 16  # values of each weight
+Identity = dict[str, Any]  # JSON; docs/reference/formats.md describes it
 
-
-def plain_name(name: str) -> str:
-    """A weight's name without the prefixes that transformers adds and moves as it loads, or torch.compile adds."""
-    return _PREFIXES.sub("", name)
-
-
-def weight_samples(weights: Mapping[str, Any]) -> dict[str, tuple[float, ...]]:
-    """The first values of each matrix, loaded or stored. An offloaded one gives none."""
-    samples = {}
-    for name, weight in weights.items():
-        if len(weight.shape) == 2 and not isinstance(weight, torch.Tensor):
-            samples[plain_name(name)] = weight.checkpoint.read(weight.stored_name, (0, slice(_FEW)))
-        elif len(weight.shape) == 2 and weight.is_floating_point() and not weight.is_meta:
-            samples[plain_name(name)] = weight[0, :_FEW]
-    return {name: tuple(values.float().tolist()) for name, values in samples.items()}
+_OUTPUT_LAYER = re.compile(r"(lm_head|embed_out)\.")
+_SAMPLE = 1024
+_NAMED = 3  # differences in a refusal
+_FLOAT32, _BFLOAT16 = 1e-6, 2**-7  # relative tolerances
 
 
-def require_samples(weights: Mapping[str, Any], samples: Mapping[str, Sequence[float]], needed: str, what: str) -> None:
-    """Refuse `weights` that lack the one `needed`, or differ from `samples` by more than rounding to 16 bits."""
-    own = weight_samples(weights)
-    require(needed in map(plain_name, weights), f"{what} was fitted on another model: this one has no {needed}.")
-    for name in own.keys() & samples.keys():
-        alike = len(own[name]) == len(samples[name]) and np.allclose(own[name], samples[name], rtol=2**-7, atol=1e-7)
-        require(alike, f"{what} was fitted on another model: this one's {name} differs. Fit one with runner=prefix.")
+def identify(model: Any, exact: bool = False) -> Identity:
+    """The identity of a loaded model as it is now, or of the model that a `ModelSource` would load.
+
+    Weights count as the same if they agree once both are rounded to bfloat16, or both to float16. An `exact` identity,
+    which only a loaded model has, holds for its own dtype alone and for every bit of its weights.
+    """
+    if not isinstance(model, ModelSource):
+        model = unwrap(model)
+        weights = weight_digests(model, exact)
+    elif model.family:
+        return identify(tiny_model(model.family.lower(), model.seed))
+    else:
+        seeded = {"seeded": [[int(model.content_hash()[:8], 16)] * 2] * 2} if model.shape else None
+        weights, model = seeded or stored_digests(model), skeleton(model.config(), model.trust_remote_code)
+    identity: Identity = {"config": config_fields(model.config), "modules": module_settings(model), "weights": weights}
+    return identity | ({"dtype": str(model.dtype)} if exact else {})
+
+
+def require_same_model(identity: Mapping[str, Any], model: Any, what: str, remedy: str = "") -> None:
+    """Refuse `model`, loaded or as a `ModelSource`, unless it gives the caches of the model with this `identity`.
+
+    `what` names the stored file in the refusal.
+    """
+    own = identify(model, exact="dtype" in identity)
+    require(
+        own.get("dtype") == identity.get("dtype"),
+        f"{what} belongs to another model: the dtype is {own.get('dtype')} here, and was {identity.get('dtype')}.",
+    )
+    found = [
+        *_config_differences(identity["config"], own["config"]),
+        *_weight_differences(identity["weights"], own["weights"]),
+    ] or list(_module_differences(identity["modules"], own["modules"]))
+    more = f"; and {len(found) - _NAMED} more" if len(found) > _NAMED else ""
+    require(not found, f"{what} belongs to another model: {'; '.join(found[:_NAMED])}{more}. {remedy}".strip())
+
+
+def state_hash(model: Any) -> str:
+    """A hash that changes whenever a loaded model's identity or dtype does. It is quicker to get than the identity."""
+    return hash_json([config_fields(model.config), module_settings(model), weight_stamps(model)])
+
+
+def _config_differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Iterator[str]:
+    """A language model is the same with or without the model around it that reads images."""
+    for part in sorted(saved.keys() & own.keys(), reverse=True):
+        if saved[part] != own[part]:
+            theirs, ours = with_defaults(saved[part]), with_defaults(own[part])
+            for name in sorted(theirs.keys() | ours.keys()):
+                if not _close(theirs.get(name), ours.get(name), _FLOAT32):
+                    yield f"{name} is {_shown(ours.get(name))} here, and was {_shown(theirs.get(name))}"
+
+
+def _module_differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Iterator[str]:
+    """Releases of transformers differ in which attributes a module has, so only those on both sides count."""
+    for name, value in own.items():
+        if isinstance(value, list):  # `model.to(dtype)` rounds buffers too
+            if not _close(saved.get(name, value), value, _BFLOAT16, 1e-7):
+                yield f"{name} differs"
+        elif name.endswith("merged_but_disabled") and name not in saved:
+            yield f"the adapter in {name.rpartition('.')[0]} is disabled but still merged"
+        elif not _close(saved.get(name, value), value, _FLOAT32):
+            yield f"{name} is {value} here, and was {saved[name]}"
+
+
+def _weight_differences(saved: Mapping[str, Digest], own: Mapping[str, Digest]) -> Iterator[str]:
+    for key, digest in own.items():
+        if key in saved and not any(a == b for a, b in zip(saved[key], digest, strict=True)):
+            yield f"{key.partition(' ')[0]} has other values"
+    # transformers renames, fuses and transposes some weights as it loads them, so those are compared as one unordered
+    # set of values. A tied output layer or an image encoder may be missing on either side.
+    lacking, added = (
+        {key: x for key, x in side.items() if key not in other and not (_OUTPUT_LAYER.match(key) or ENCODER.match(key))}
+        for side, other in ((saved, own), (own, saved))
+    )
+    roundings = range(len(next(iter(own.values()))))
+    if not any(_total(lacking, rounding) == _total(added, rounding) for rounding in roundings):
+        if lacking and added:
+            yield f"its weights such as {next(iter(added))} differ from those such as {next(iter(lacking))}"
+        else:
+            yield f"this model {'has the further weight' if added else 'lacks'} {next(iter(added or lacking))}"
+
+
+def _total(digests: Mapping[str, Digest], rounding: int) -> int:
+    return sum(digest[rounding][1] for digest in digests.values()) % SUM_MODULUS
+
+
+def _close(a: Any, b: Any, relative: float, absolute: float = 0) -> bool:
+    if isinstance(a, dict) and isinstance(b, dict):
+        return all(_close(a.get(key), b.get(key), relative, absolute) for key in a.keys() | b.keys())
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(_close(x, y, relative, absolute) for x, y in zip(a, b, strict=True))
+    if isinstance(a, int | float) and isinstance(b, int | float):
+        return math.isclose(a, b, rel_tol=relative, abs_tol=absolute)
+    return bool(a == b)
+
+
+def _shown(value: Any) -> str:
+    return text if len(text := repr(value)) <= 160 else f"{text[:160]}..."
+
+
+def layer_devices(model: Any, layout: Layout) -> dict[int, torch.device]:
+    """Where each layer computes. An offloaded one does so on the model's main device."""
+    found = dict.fromkeys(range(layout.depth), torch.device("cpu") if model.device.type == "meta" else model.device)
+    for module in model.modules():
+        weight = next(module.parameters(), None) if getattr(module, "layer_idx", None) in found else None
+        if weight is not None and not weight.is_meta:
+            found[module.layer_idx] = weight.device
+    return found
 
 
 def fingerprint(model: Any) -> str:
@@ -86,13 +183,3 @@ def identity(model: Any, layout: Layout) -> dict[str, Any]:
         for x in layout.layers
     ]
     return {"weights": fingerprint(model), "layers": layers, "rope": getattr(config, "rope_parameters", None)}
-
-
-def layer_devices(model: Any, layout: Layout) -> dict[int, torch.device]:
-    """Where each layer computes. An offloaded one does so on the model's main device."""
-    found = dict.fromkeys(range(layout.depth), torch.device("cpu") if model.device.type == "meta" else model.device)
-    for module in model.modules():
-        weight = next(module.parameters(), None) if getattr(module, "layer_idx", None) in found else None
-        if weight is not None and not weight.is_meta:
-            found[module.layer_idx] = weight.device
-    return found

@@ -1,4 +1,4 @@
-"""Every private name of transformers that kvlab uses. pyproject.toml bounds its version."""
+"""Every private name of transformers and of torch's modules that kvlab uses. pyproject.toml bounds their versions."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,3 +26,9 @@ def uses_attention_interface(model: Any) -> bool:
 def hub_revision(model: Any) -> str | None:
     """The commit that a model was loaded from, which no public attribute gives."""
     return getattr(model.config, "_commit_hash", None)
+
+
+def saved_tensors(module: Any) -> dict[str, Any]:
+    """A module's own parameters and persistent buffers. `state_dict` would also walk every module below it."""
+    own = {**module._parameters, **module._buffers}
+    return {name: x for name, x in own.items() if x is not None and name not in module._non_persistent_buffers_set}
