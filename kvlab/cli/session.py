@@ -30,7 +30,7 @@ class SweepResult:
     results: Results
     text: str  # for the terminal
     statuses: Sequence[JobStatus]
-    breaches: Sequence[str]
+    breaches: Sequence[str]  # missed budgets and exceeded gates
 
     @property
     def problems(self) -> list[str]:
@@ -78,8 +78,14 @@ def run_command(arguments: Sequence[str], multirun: bool = False, shared: Shared
     if any(job.runner.tabulated for job in jobs):
         table = summary_text(results.rankings, results.failures, {each.job for each in statuses})
         blocks = [table, *blocks, _where(out, publish(out))]
+    elif any(job.runner.name == "plan" for job in jobs):  # its answer comes first, and the rest is in the report
+        blocks.append(_where(None, publish(out)[-1:]))
     rows = results.summary.set_index("job")
-    breaches = [breach for job, each in done for breach in job.gate.breaches(rows.loc[[each.job]].iloc[0])]
+    breaches = []
+    for job, each in done:
+        row = rows.loc[[each.job]].iloc[0]
+        breaches += [f"{row['label']}: {row['shortfall']}"] if isinstance(row["shortfall"], str) else []
+        breaches += job.gate.breaches(row)
     return SweepResult(results, "\n\n".join(blocks), statuses, breaches)
 
 

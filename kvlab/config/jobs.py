@@ -20,6 +20,7 @@ from kvlab.models.loading.source import ModelSource
 from kvlab.options import build, convert
 from kvlab.plugins import named_classes
 from kvlab.results.gate import CHECKS, SCORES, Gate
+from kvlab.results.verdict import LIMIT
 
 ALWAYS = ("runner", "backend", "out", "label", "method", "force", "gate", "experiment", "variants", "extra")
 _JOB_KEYS = tuple(field.name for field in fields(Settings) if field.name not in ("policy", "out", "given"))
@@ -39,6 +40,7 @@ _ADDED: dict[str, Config] = {
         "task_length": None,
         "task_samples": None,
     },
+    "tasks": {"limit": LIMIT},
 }
 
 

@@ -86,6 +86,10 @@ def expand(composer: Composer, arguments: Sequence[str], multirun: bool, shared:
     jobs: dict[str, Job] = {}
     for job in made:
         kept = jobs.setdefault(job.metadata.settings_hash, job)
+        require(
+            kept.gate == job.gate,
+            "A gate cannot be swept, as a job has one limit on each column. Give one value, with a point for decimals.",
+        )
         if kept.metadata.label != job.metadata.label:
             log.warning("'%s' is the same job as '%s', so it gets no row.", job.metadata.label, kept.metadata.label)
     return list(jobs.values())

@@ -25,6 +25,7 @@ from kvlab.measure.resident import on_device
 from kvlab.models.backend import is_out_of_memory
 from kvlab.results.intervals import interval_remarks
 from kvlab.results.store import amend_summary, finished, locked, write_job
+from kvlab.results.verdict import verdict_columns
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,8 @@ def _commit(
     for number, outcome in reversed(list(enumerate(outcomes))):
         suffix = f"-{number}" if number else ""
         beside = {"settings": row["settings"] + suffix, "method": None} if number else {}  # a rival is another method
-        summary = {**row, **beside, **outcome.summary}
+        summary = {**row, **beside, **outcome.summary, "shortfall": outcome.shortfall or None}
+        summary |= verdict_columns(summary)
         if missing := [*remarks, *interval_remarks(summary)]:
             summary["remarks"] = [*summary.get("remarks", ()), *missing]
         notes = {"text": outcome.text, "exports": list(outcome.exports)}

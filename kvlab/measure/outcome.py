@@ -29,6 +29,7 @@ class Outcome:
     tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)
     exports: Mapping[str, Path] = field(default_factory=dict)  # files to keep with the job, and to copy to `out`
     text: str = ""  # printed at the end of the run
+    shortfall: str = ""  # how the job missed its budget. Its files are kept, and the command exits with 3.
 
 
 def schedule_text(plan: Plan) -> str:

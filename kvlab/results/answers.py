@@ -6,10 +6,10 @@ from typing import Any
 import pandas as pd
 
 from kvlab.results.folders import Folders
-from kvlab.results.intervals import FEWEST_WINDOWS, gap_interval, score_interval
+from kvlab.results.intervals import FEWEST_WINDOWS, drop_interval, score_interval
 from kvlab.results.tables import ANSWER_FLAGS
+from kvlab.results.verdict import LOWEST_TELLING_SCORE
 
-LOWEST_TELLING_SCORE = 0.2  # of the unquantized model. Below it, a policy has next to nothing to lose.
 QUESTION = ["window", "task", "length", "number", "question", "answer"]  # the columns that say what was asked
 _MOST_PLACES, _MOST_LENGTHS = 6, 8
 
@@ -23,9 +23,11 @@ def summarize_answers(table: pd.DataFrame) -> dict[str, Any]:
         "task_drop": float((reference - score).mean()),
         "task_answers": len(table),
         "task_contexts": table["window"].nunique(),
+        "task_length": int(table["length"].quantile(0.5, interpolation="lower")),
+        "task_cut_off": int(table["cut_off"].eq(True).sum()) if "cut_off" in table else 0,
     }
     summary["task_score_low"], summary["task_score_high"] = score_interval(score, table["window"])
-    summary["task_drop_low"], summary["task_drop_high"] = gap_interval(reference - score, table["window"])
+    summary["task_drop_low"], summary["task_drop_high"] = drop_interval(reference - score, table["window"])
     for flag in ANSWER_FLAGS:
         if flag in table and table[flag].notna().any():
             summary[flag] = float(table[flag].dropna().astype(float).mean())

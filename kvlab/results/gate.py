@@ -1,5 +1,6 @@
 """Limits on a run's results, for users' own CI."""
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -9,6 +10,7 @@ import pandas as pd
 from kvlab.errors import InputError, require, suggest
 from kvlab.options import build, convert
 from kvlab.results.tables import ANSWER_FLAGS, SCHEMAS
+from kvlab.results.verdict import evidence_flaw
 
 
 def _starting(*starts: str) -> tuple[str, ...]:
@@ -61,6 +63,20 @@ _FLOORS = (
     "sequences",
 )
 _NOT_QUALITY = (*_SIZES, *_SEARCH_BITS, "seconds")
+_DROPS = (*_starting("task_drop"), "held_out_drop")
+_SHARES = (
+    *_starting("task_score", "top1_", "exact_match", "repetition"),
+    *ANSWER_FLAGS,
+    *("agreement", "topk_overlap", "clipped", "budget_met", "declared", "task_limit"),
+)
+# The values that a column can take, where they are not all those from 0 up.
+_RANGES = (
+    dict.fromkeys(_SHARES, (0.0, 1.0))
+    | dict.fromkeys([*_DROPS, "rank_correlation"], (-1.0, 1.0))
+    | dict.fromkeys(_starting("ppl_drift"), (-1.0, math.inf))
+    | dict.fromkeys(_starting("answer_logprob"), (-math.inf, 0.0))
+    | dict.fromkeys(["ppl", "ppl_ref"], (1.0, math.inf))
+)
 
 
 @dataclass(frozen=True)
@@ -82,6 +98,9 @@ class Gate:
     @classmethod
     def from_spec(cls, spec: Any, where: str) -> "Gate":
         limits = convert(spec, dict[str, float | None], where)
+        for name, limit in limits.items():
+            if limit is not None:
+                _check_range(name, limit)
         usual = {name: limits.pop(name) for name in _USUAL if name in limits}
         others = tuple((name, limit) for name, limit in limits.items() if limit is not None)
         return replace(build(cls, usual, where), others=others)
@@ -116,23 +135,29 @@ class Gate:
 
     def breaches(self, row: pd.Series) -> list[str]:
         """What a job's summary row exceeds. A figure that was not measured, or not on every codec, never passes."""
-        found, unread, score = [], row.get("unread"), row.get("task_score_ref")
+        found, unread = [], row.get("unread")
         for name, limit in self.limits.items():
             value, floor = row.get(name, float("nan")), name in _FLOORS
             if pd.isna(value):
                 found.append(f"{row['label']}: {name} was not measured, so gate.{name}={limit:g} cannot pass.")
             elif isinstance(unread, str) and unread and name not in _NOT_QUALITY:
                 found.append(f"{row['label']}: no query read {unread}, so gate.{name}={limit:g} cannot pass.")
-            elif name.startswith("task_drop") and pd.notna(score) and score == 0:
-                found.append(
-                    f"{row['label']}: the unquantized model scores 0 and has nothing to lose, so gate.{name}={limit:g} "
-                    "cannot pass. Use tasks that it can answer."
-                )
+            elif name in _DROPS and (flaw := evidence_flaw(row)):
+                found.append(f"{row['label']}: {flaw}, so gate.{name}={limit:g} cannot pass.")
             elif value < limit if floor else value > limit:
                 found.append(
                     f"{row['label']}: {name} is {value:.4g}, {'below' if floor else 'above'} gate.{name}={limit:g}."
                 )
         return found
+
+
+def _check_range(name: str, limit: float) -> None:
+    """Refuse a limit that the column cannot reach, or a ceiling that it cannot pass, such as 2 for 2 points."""
+    least, most = _RANGES.get(name, (0.0, math.inf))
+    span = f"from {least:g} up" if most == math.inf else f"from {least:g} to {most:g}"
+    share = f" It is a share, so {limit:g}% is written {limit / 100:g}." if most == 1 and 1 <= limit <= 100 else ""
+    require(least <= limit <= most, f"gate.{name}={limit:g} is out of range, as {name} runs {span}.{share}")
+    require(name in _FLOORS or limit < most, f"gate.{name}={limit:g} could never fail, as {name} runs {span}.{share}")
 
 
 _USUAL = tuple(field.name for field in fields(Gate) if field.name != "others")

@@ -13,6 +13,8 @@ _RESAMPLES = 2000
 # No resample leaves the range of the windows' means, and n of those lie all to one side of the truth with a chance of
 # 2 / 2**n or more. That is under 5% from six on.
 FEWEST_WINDOWS = 6
+RISK = 0.05  # the largest chance that a true drop lies above the upper end of its interval
+_HALVINGS = 40
 _NORMAL = 1.959964
 _POWER = 0.841621  # the normal's 80% point
 _ROUNDING = 1e-12  # what is left of partial scores that cancel
@@ -58,7 +60,7 @@ def score_interval(scores: ArrayLike, windows: ArrayLike, least: float = 0) -> t
     low, high = mean_interval(scores, windows, by_window=True)
     if math.isnan(low):
         return low, high
-    mean, unseen = float(np.asarray(scores, dtype=np.float64).mean()), 1 - 0.05 ** (1 / len(np.unique(windows)))
+    mean, unseen = float(np.asarray(scores, dtype=np.float64).mean()), unseen_share(len(np.unique(windows)))
     below, above = math.hypot(mean - low, unseen * (mean - least)), math.hypot(high - mean, unseen * (1 - mean))
     return max(mean - below, least), min(mean + above, 1)
 
@@ -76,6 +78,40 @@ def gap_interval(gaps: ArrayLike, windows: ArrayLike) -> tuple[float, float]:
     if (low <= _ROUNDING and high >= -_ROUNDING) or _differing(gaps, windows) < FEWEST_WINDOWS:
         return min(wide_low, 0), max(wide_high, 0)
     return (low, wide_high) if low > 0 else (wide_low, high)
+
+
+def drop_interval(drops: ArrayLike, windows: ArrayLike) -> tuple[float, float]:
+    """As `gap_interval`, for what a policy loses against the unquantized model.
+
+    A policy is called safe on the upper end, so that end must hold on few windows, and where losses are rare and take
+    whole windows. It is therefore never below `_upper_bound`.
+    """
+    low, high = gap_interval(drops, windows)
+    return (low, high) if math.isnan(high) else (low, max(high, _upper_bound(drops, windows)))
+
+
+def unseen_share(windows: int) -> float:
+    """The share of all windows that this many draws miss altogether, one time in twenty. It is about 3 / windows."""
+    return 1 - RISK ** (1 / windows)
+
+
+def _upper_bound(drops: ArrayLike, windows: ArrayLike) -> float:
+    """A one-sided 95% bound on the mean of `drops`, by a Bayesian bootstrap with one more window that loses everything.
+
+    The windows get Dirichlet weights, and the added window is as large as the largest. Where windows are of one size
+    and lose all or nothing, the result is the bound of Clopper and Pearson.
+    """
+    index = np.unique(windows, return_inverse=True)[1]
+    sums, sizes = np.bincount(index, np.asarray(drops, dtype=np.float64)), np.bincount(index)
+    weights = _dirichlet_weights(len(sizes))
+    lost, asked = weights @ sums, weights @ sizes
+    low, high = -1.0, 1.0
+    for _ in range(_HALVINGS):
+        bound = (low + high) / 2
+        # The weight at which the added window lifts a resample's mean past the bound. Its chance needs no sampling.
+        needed = np.maximum(bound * asked - lost, 0) / (sizes.max() * (1 - bound))
+        low, high = (bound, high) if np.mean((1 + needed) ** -len(sizes)) > RISK else (low, bound)
+    return high
 
 
 def windows_to_settle(gaps: ArrayLike, windows: ArrayLike) -> int | None:
@@ -124,6 +160,14 @@ def _draws(units: int) -> NDArray[np.float64]:
     picks = np.random.RandomState(_SEED).randint(units, size=(_RESAMPLES, units), dtype=np.int64)
     flat = (picks + units * np.arange(_RESAMPLES)[:, None]).ravel()
     return np.bincount(flat, minlength=_RESAMPLES * units).reshape(_RESAMPLES, units).astype(np.float64)
+
+
+@lru_cache(maxsize=4)
+def _dirichlet_weights(units: int) -> NDArray[np.float64]:
+    """`[resamples, units]`. Each unit gets the same exponential quantiles in its own order, to cut noise."""
+    quantiles, rng = -np.log((np.arange(_RESAMPLES) + 0.5) / _RESAMPLES), np.random.RandomState(_SEED)
+    weights = np.stack([rng.permutation(quantiles) for _ in range(units)], axis=1)
+    return weights / weights.sum(axis=1, keepdims=True)
 
 
 def _student(freedom: int) -> float:

@@ -14,12 +14,13 @@ from kvlab.results.answers import read_answers, same_questions
 from kvlab.results.folders import Folders
 from kvlab.results.paired import difference, same_tokens, score_difference
 from kvlab.results.tables import EXACT_AGES, SCHEMAS
+from kvlab.results.verdict import judge
 
 Row = dict[str, Any]
 _ERRORS = {"kl": "KL", "attention_error": "attention error", "quant_error": "page error"}
 MEASURES = {"task_score": "task score", **_ERRORS}
 BITS = {"bits_per_value": "bits per value", "stored_bits_per_value": "stored bits per value"}
-_NOTES = {"Remarks": "remarks", "Engine checks": "engine_checked"}
+_NOTES = {"Missed budgets": "shortfall", "Remarks": "remarks", "Engine checks": "engine_checked"}
 _PLACE = ("layer_id", "kv_head_id", "kind", "token_count", "channels")
 _OUTCOME = ("mode", "bits", "age_bucket", "fallback_reason", "quant_error")
 _TEXT = [field.name for field in SCHEMAS["summary"] if field.type == "string"]
@@ -45,6 +46,8 @@ class Ranking:
         jobs = jobs.sort_values([*_ERRORS, self.bits, "name"], ignore_index=True)
         if self.by_tasks:
             jobs = jobs.iloc[np.argsort(_error(jobs, "task_score"), kind="stable")].reset_index(drop=True)
+        # A codec that nothing read looks lossless, so its job follows the ranked ones.
+        jobs = jobs.sort_values("unread", key=lambda unread: unread != "", kind="stable", ignore_index=True)
         repeated = jobs["name"].duplicated(keep=False)
         self.jobs = jobs.assign(
             rank=np.arange(1, len(jobs) + 1),
@@ -65,6 +68,7 @@ class Ranking:
         # Rounded, or a last-digit difference between equal sizes would put the worse job on the front too.
         bits, error = jobs[self.bits].to_numpy(float).round(9), _error(jobs, measure)
         runs = np.isfinite(bits) & np.isfinite(error) & ~jobs["declared"].to_numpy(bool)
+        runs &= (jobs["unread"] == "").to_numpy(bool)
         front, least = set(), np.inf
         for point in sorted(zip(bits[runs], error[runs], strict=True)):
             if point[1] < least:
@@ -84,9 +88,16 @@ class Ranking:
 
     @cached_property
     def rows(self) -> list[Row]:
-        """`jobs` as dicts, with `tie`: whether the job cannot be told from the one before it."""
+        """`jobs` as dicts, with `tie`: whether the job cannot be told from the one before it.
+
+        The `verdict` is worked out here, since the results of release 0.1.0 hold none.
+        """
         rows: list[Any] = self.jobs.to_dict("records")
-        return [{**row, "tie": index > 0 and self.tied(rows[index - 1], row)} for index, row in enumerate(rows)]
+        ties = [False, *(self.tied(*pair) for pair in pairwise(rows))]
+        return [
+            {**row, "tie": tie, "verdict": judge(row).name if pd.notna(row["task_drop"]) else ""}
+            for row, tie in zip(rows, ties, strict=True)
+        ]
 
     @property
     def yardstick(self) -> float | None:
@@ -127,6 +138,8 @@ class Ranking:
 
     def tied(self, a: Row, b: Row) -> bool:
         """Whether the paired interval of a less b holds zero; without tokens or answers, whether their own meet."""
+        if a["unread"] or b["unread"]:
+            return False
         if self.by_tasks:
             if a["job"] in self.answers and b["job"] in self.answers:
                 return score_difference(self.answers[a["job"]], self.answers[b["job"]]).tie
@@ -154,9 +167,13 @@ class Ranking:
         return sorted(picks, key=lambda row: row["rank"])
 
     def smallest_under(self, limit: float) -> Row | None:
-        """The job with the fewest bits among those whose mean KL is at most `limit`."""
-        fit = [row for row in self.rows if row["pareto"] and row["kl"] <= limit]
-        return min(fit, key=lambda row: row[self.bits], default=None)
+        """The job with the fewest bits among those whose interval rules out a KL above `limit`."""
+        return self.smallest([row for row in self.rows if row["kl_high"] <= limit])
+
+    def smallest(self, rows: Sequence[Row]) -> Row | None:
+        """The one of `rows` with the fewest bits, of those whose bits were counted and whose codecs were read."""
+        counted = [row for row in rows if np.isfinite(row[self.bits]) and not (row["declared"] or row["unread"])]
+        return min(counted, key=lambda row: round(row[self.bits], 9), default=None)
 
 
 def _error(jobs: pd.DataFrame, measure: str) -> np.ndarray:

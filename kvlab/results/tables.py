@@ -46,7 +46,9 @@ SCHEMAS = {
         ("task_score task_score_low task_score_high task_score_ref task_drop task_drop_low task_drop_high", _REAL),
         ("task_answers task_contexts", _WHOLE),
         (" ".join(flag for flag in ANSWER_FLAGS if flag != "same_text"), _REAL),
-        ("method", _TEXT),
+        ("method verdict shortfall", _TEXT),
+        ("task_limit", _REAL),
+        ("task_length task_cut_off", _WHOLE),
     ),
     "pages": _schema(
         ("job", _TEXT),

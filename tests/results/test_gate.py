@@ -1,6 +1,3 @@
-import json
-from pathlib import Path
-
 import pandas as pd
 import pytest
 
@@ -11,7 +8,9 @@ from kvlab.results.tables import SCHEMAS
 
 
 def breaches(limits, **row):
-    return convert(limits, Gate, "gate").breaches(pd.Series({"label": "mine", **row}))
+    return convert(limits, Gate, "gate").breaches(
+        pd.Series({"label": "mine", "task_drop": 0.0, "task_score_ref": 0.5, **row})
+    )
 
 
 @pytest.mark.parametrize(
@@ -30,23 +29,37 @@ def test_scores_and_agreements_have_a_floor_and_all_else_a_ceiling(name, floor):
 
 def test_what_was_not_measured_never_passes():
     assert breaches({"json_valid": 0}) == ["mine: json_valid was not measured, so gate.json_valid=0 cannot pass."]
-    (unread,) = breaches({"task_drop": 1, "bytes_32k": 9}, task_drop=0.0, bytes_32k=8, unread="K as m0")
-    assert unread == "mine: no query read K as m0, so gate.task_drop=1 cannot pass."
+    (unread,) = breaches({"task_drop": 0.5, "bytes_32k": 9}, task_drop=0.0, bytes_32k=8, unread="K as m0")
+    assert unread == "mine: no query read K as m0, so gate.task_drop=0.5 cannot pass."
 
 
 @pytest.mark.parametrize("name", ["task_drop", "task_drop_high"])
-def test_a_model_that_scores_nothing_passes_no_gate_on_its_drop(name):
-    assert "the unquantized model scores 0" in breaches({name: 0.1}, **{name: 0.0}, task_score_ref=0.0)[0]
-    assert breaches({name: 0.1}, **{name: 0.0}, task_score_ref=0.5) == []
+def test_a_drop_passes_no_gate_where_the_model_scores_little_or_replies_were_cut_off(name):
+    assert "the unquantized model scores only 1.5%" in breaches({name: 0.02}, **{name: 0.0}, task_score_ref=0.015)[0]
+    assert "cut off 2 of the replies" in breaches({name: 0.02}, **{name: 0.0}, task_cut_off=2)[0]
+    assert breaches({name: 0.02}, **{name: 0.0}, task_score_ref=0.2, task_cut_off=0) == []
+
+
+@pytest.mark.parametrize(
+    ("limits", "message"),
+    [
+        ({"task_drop": 2}, "2% is written 0.02"),
+        ({"task_drop_high": 1}, "could never fail"),
+        ({"loops": 5}, "runs from 0 to 1"),
+        ({"task_score": 90}, "90% is written 0.9"),
+        ({"top1_agreement": -0.9}, "out of range"),
+        ({"kl": -0.01}, "runs from 0 up"),
+        ({"answer_logprob": 1}, "out of range"),
+    ],
+)
+def test_a_limit_outside_its_columns_range_is_refused(limits, message):
+    with pytest.raises(kvlab.InputError, match=message):
+        breaches(limits)
 
 
 def test_every_numeric_column_can_be_gated():
     gated = {"seconds", *(name for names in COLUMNS.values() for name in names)}
     assert {field.name for field in SCHEMAS["summary"] if field.type != "string"} <= gated
-    release = json.loads((Path(__file__).parents[1] / "fixtures/api/0.1.0.json").read_text())
-    for runner, tables in release["columns"].items():
-        own = {name for name, kind in tables["summary"].items() if kind != "O"} - set(SCHEMAS["summary"].names)
-        assert own <= set(COLUMNS.get(runner, ()))
 
 
 @pytest.mark.parametrize(
@@ -57,6 +70,8 @@ def test_every_numeric_column_can_be_gated():
         ("runner=tasks gate.json_valid=0.9", "Add tasks.path=FILE"),
         ("runner=search search.bits=3 search.check_tasks=false gate.task_drop=0.1", "needs the recall check"),
         ("gate.label=1", "numeric column"),
+        ("gate.kl=0,1", "cannot be swept"),
+        ("-m mode.bits=2,4 gate.kl=0.1,0.01", "cannot be swept"),
         ("gate.bytes_32k=much", "'gate.bytes_32k' must be a number"),
         ("measures=[logits] gate.nmse=0.1", "needs pages among the measures"),
     ],

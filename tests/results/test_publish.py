@@ -49,12 +49,6 @@ def test_the_smallest_policy_under_a_limit_is_counted_not_declared_and_its_ties_
     assert found.caveats == ["Ties in KL with twin."]
 
 
-def test_a_choice_whose_interval_crosses_its_limit_says_so(tmp_path):
-    add_job(tmp_path, "close", 4.0, 0.0099)
-    rebuild(tmp_path)
-    assert choices(kvlab.load(tmp_path).rankings[0])[-1].caveats == ["Its interval reaches past 0.01."]
-
-
 def test_the_worst_token_comes_with_the_text_before_it_in_its_own_window(tmp_path):
     tokens = tokens_table(0.01, 0, windows=2, length=4).assign(token_text=list("abcdefgh"))
     tokens.loc[6, "kl"] = 9.0

@@ -11,7 +11,7 @@ from kvlab.results.load import load
 from kvlab.results.paired import Comparison, Difference
 from kvlab.results.report import tasks
 from kvlab.results.report.html import report_html
-from kvlab.results.report.verdict import smallest_without_loss, verdict
+from kvlab.results.report.verdict import smallest_that_keeps, verdict
 from kvlab.results.store import rebuild
 from tests.results.synthetic import add_answers, add_job, answers_table
 
@@ -55,11 +55,16 @@ def test_jobs_are_ranked_by_score_then_kl_everywhere(scored):
     assert results.tasks.groupby("job")["score"].sum().tolist() == [96, 96, 94, 64]
 
 
-def test_the_terminal_and_the_report_open_with_the_smallest_policy_that_keeps_its_answers(scored):
-    results = load(scored)
-    said, row = verdict(results.rankings[0]), results.rankings[0].rows[2]
-    assert "is small, at 3.00 bits per value. It scores 97.9% against the unquantized model's 100.0%" in said
-    assert f"still allows a loss of {100 * row['task_drop_high']:.1f} points" in said
+def test_the_terminal_and_the_report_open_with_the_smallest_policy_that_keeps_its_answers(tmp_path):
+    for seed, (label, lost) in enumerate(
+        {"wide": [], "small": [5], "doubtful": range(0, 800, 50), "bad": range(200)}.items()
+    ):
+        add_answers(tmp_path, label, 8.0 - seed, 0.01, answers_table(lost, contexts=200), seed)
+    results = opened(tmp_path)
+    said = verdict(results.rankings[0])
+    assert [row["verdict"] for row in results.rankings[0].rows] == ["keeps", "keeps", "unsettled", "loses"]
+    assert "is small, at 7.00 bits per value: its interval rules out a loss above 2 points" in said
+    assert "on 800 answers in 200 contexts of about 512 tokens" in said
     assert " ".join(repr(results).split()).startswith(said)
     assert said in html.unescape(page_of(results).split("<section")[0])
 
@@ -68,17 +73,18 @@ def test_the_terminal_and_the_report_open_with_the_smallest_policy_that_keeps_it
     ("answers", "changes", "why"),
     [
         (answers_table([]), {"unread": "K as m0"}, "no answer read"),
-        (answers_table([]), {"declared": True}, "not counted"),
+        (answers_table([], contexts=150), {"declared": True}, "not counted"),
         (answers_table([], score=0.1, score_ref=0.1), {}, "scores only 10.0%"),
         (answers_table([], contexts=5), {}, "6 contexts or more"),
-        (answers_table(BADLY), {}, "Every policy here loses answers. The least loss is 33.3 points"),
-        (answers_table(range(20), contexts=6), {}, "Every policy here loses answers. The least loss is 83.3 points"),
+        (answers_table(BADLY), {}, "Every policy here loses answers. The best is only: it loses 33.3 points"),
+        (answers_table([]), {}, "only is unsettled: its interval allows a loss of 11.7 points"),
+        (answers_table(range(20), contexts=6), {}, "only is unsettled"),
     ],
 )
 def test_no_policy_is_named_on_weak_grounds(tmp_path, answers, changes, why):
     add_answers(tmp_path, "only", 2.0, 0.01, answers, **changes)
     (ranking,) = opened(tmp_path).rankings
-    assert smallest_without_loss(ranking) is None and why in verdict(ranking)
+    assert smallest_that_keeps(ranking) is None and why in verdict(ranking)
 
 
 @pytest.mark.parametrize("case", ["search", "unscored", "other questions"])
@@ -92,7 +98,7 @@ def test_kl_ranks_searches_and_jobs_that_did_not_all_answer_the_same(tmp_path, c
         add_job(tmp_path, "high KL", 4.0, 0.1, 1, tables=tables, protocol="bbbb2222")
     results = opened(tmp_path)
     assert order_of(results) == [("low KL", True, False), ("high KL", False, False)]
-    assert "66.7% (100.0%)" in repr(results) and "smallest policy that loses" not in repr(results) + page_of(results)
+    assert "66.7% (100.0%)" in repr(results) and "keep its answers" not in repr(results) + page_of(results)
     assert results.plot().texts[0].get_text() == "KL against bits"
     comparison = results.compare("low KL", "high KL")
     assert comparison.winner == "low KL" and (comparison.task_score is not None) == (case == "search")
@@ -203,3 +209,22 @@ def test_the_drop_is_set_against_kl_on_prose_where_that_was_measured(scored, tmp
     assert "on prose" in prose.get_xlabel() and "along the answers" in own.get_xlabel()
     np.testing.assert_allclose(points(prose), [(0.0002, 0), (0.05, 1 / 3)])
     np.testing.assert_allclose(points(own), [(0.001, 0), (0.03, 2 / 96)])
+
+
+@pytest.mark.parametrize("by_tasks", [False, True])
+def test_a_job_with_an_unread_codec_is_not_ranked(tmp_path, by_tasks):
+    for seed, (label, kl, unread) in enumerate([("idle", 0.0001, "K as mlx"), ("read", 0.002, "")]):
+        if by_tasks:
+            add_answers(tmp_path, label, 4.0 + seed, kl, answers_table([1] * seed), seed, unread=unread)
+        else:
+            add_job(tmp_path, label, 4.0 + seed, kl, seed, unread=unread)
+    results = opened(tmp_path)
+    assert order_of(results) == [("read", True, False), ("idle", False, False)]
+    assert re.search(r"^- u +idle", repr(results), re.MULTILINE)
+    assert results.rankings[0].smallest_under(0.01)["name"] == "read"
+
+
+def test_a_policy_is_under_a_kl_limit_only_if_its_interval_is(tmp_path):
+    add_job(tmp_path, "borderline", 3.0, 0.0099, 0)
+    add_job(tmp_path, "clear", 4.0, 0.005, 1)
+    assert opened(tmp_path).rankings[0].smallest_under(0.01)["name"] == "clear"

@@ -53,6 +53,7 @@ _COLUMNS: dict[str, tuple[list[str], Callable[..., str]]] = {
     "task (ref)": (["task_score", "task_score_ref"], "{:.1%} ({:.1%})".format),
     "drop": (["task_drop"], lambda drop: f"{100 * drop:z.1f}"),
     "drop interval": (["task_drop_low", "task_drop_high"], lambda low, high: f"{100 * low:z.1f}..{100 * high:z.1f}"),
+    "verdict": (["verdict"], str),
     "KL": (["kl"], number),
     "95% interval": (["kl_low", "kl_high"], lambda low, high: f"{number(low)}..{number(high)}"),
     "ppl drift": (["ppl_drift"], _drift),
@@ -80,8 +81,13 @@ def columns(rows: Sequence[Row]) -> dict[str, list[str]]:
     return {heading: column for heading, column in cells.items() if any(column)}
 
 
+def place(row: Row) -> str:
+    """A job's rank, or a dash if it has none."""
+    return "-" if row["unread"] else str(row["rank"])
+
+
 def marks(row: Row) -> str:
-    return "*" * row["pareto"] + "d" * row["declared"] + "=" * row["tie"]
+    return "*" * row["pareto"] + "d" * row["declared"] + "u" * bool(row["unread"]) + "=" * row["tie"]
 
 
 def legend(ranking: Ranking) -> dict[str, str]:
@@ -89,6 +95,7 @@ def legend(ranking: Ranking) -> dict[str, str]:
     meanings = {
         "*": f"on the Pareto front of {MEASURES.get(ranking.measure or '')} against bits",
         "d": "bits declared by its codec, not counted: kept off the front",
+        "u": "not ranked, as no query read one of its codecs",
         "=": f"ties in {'task score' if ranking.by_tasks else 'KL'} with the row above",
     }
     used = "".join(map(marks, ranking.rows))

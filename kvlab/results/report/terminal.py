@@ -12,7 +12,7 @@ _LABEL_ROOM, _ENGINES_ROOM = 30, 18
 # When the labels need the room, these columns give way, in this order.
 _SPARE = {
     "kl": ("drop interval", "drop", "page err", "attn err", "top-1", "ppl drift"),
-    "task_score": ("top-1", "95% interval", "log p (ref)", "stored"),
+    "task_score": ("top-1", "95% interval", "log p (ref)", "stored", "tables"),
 }
 _LENGTHS, _TEXT_LINES, _SHARED_LINES = 8, 8, 3
 _TASK_ROOM, _ANSWER_LETTERS = 20, 40
@@ -47,7 +47,9 @@ def _table(ranking: Ranking) -> list[str]:
     if "runs on" in columns:
         columns["runs on"] = [cells.shorten(text, _ENGINES_ROOM) for text in columns["runs on"]]
     leads = (
-        {"": [f"{row['rank']:>{len(str(len(rows)))}} {cells.marks(row)}" for row in rows]} if ranking.measure else {}
+        {"": [f"{cells.place(row):>{len(str(len(rows)))}} {cells.marks(row)}" for row in rows]}
+        if ranking.measure
+        else {}
     )
     leads["label"] = [row["name"] for row in rows]
     if ranking.measure is None:
@@ -58,7 +60,9 @@ def _table(ranking: Ranking) -> list[str]:
             columns.pop(spare, None)
     columns = leads | columns
     # A long label wraps, since cutting it could make two jobs look alike.
-    align = "".join("w" if name == "label" else "l" if name in (*leads, "runs on") else "r" for name in columns)
+    align = "".join(
+        "w" if name == "label" else "l" if name in (*leads, "verdict", "runs on") else "r" for name in columns
+    )
     return [
         *wrapped(ranking.title),
         *_with_flags(table_text([list(columns), *zip(*columns.values(), strict=True)], align), ranking),

@@ -1,55 +1,42 @@
 """The sentences that a report on task scores opens with."""
 
-import math
+import pandas as pd
 
-from kvlab.results.answers import LOWEST_TELLING_SCORE
-from kvlab.results.intervals import FEWEST_WINDOWS
 from kvlab.results.ranking import BITS, Ranking, Row
 from kvlab.results.report.cells import count
-
-# A few contexts that lose every answer give an interval that reaches zero. That is no ground to recommend a policy.
-_LARGEST_DROP = 0.1
+from kvlab.results.verdict import judge
 
 
-def smallest_without_loss(ranking: Ranking) -> Row | None:
-    """The job with the fewest bits among those whose drop in task score is small, and could be zero or less."""
-    fit = [row for row in _judged(ranking) if row["task_drop_low"] <= 0 and row["task_drop"] <= _LARGEST_DROP]
-    return min(fit, key=lambda row: round(row[ranking.bits], 9), default=None)
+def smallest_that_keeps(ranking: Ranking) -> Row | None:
+    return ranking.smallest([row for row in ranking.rows if row["verdict"] == "keeps"])
 
 
 def verdict(ranking: Ranking) -> str:
     """Which policy to take, or why none can be named. Empty unless the jobs are ranked by task score."""
     if not ranking.by_tasks:
         return ""
-    if row := smallest_without_loss(ranking):
-        allowed = "rules out a loss"
-        if row["task_drop_high"] > 0:
-            allowed = f"still allows a loss of {100 * row['task_drop_high']:.1f} points"
+    rows = ranking.rows
+    if row := smallest_that_keeps(ranking):
         return (
-            f"The smallest policy that loses no answers that can be measured is {row['name']}, at "
-            f"{row[ranking.bits]:.2f} {BITS[ranking.bits]}. It scores {row['task_score']:.1%} against the unquantized "
-            f"model's {row['task_score_ref']:.1%}, on {count(int(row['task_answers']), 'answer')} in "
-            f"{count(int(row['task_contexts']), 'context')}. Its 95% interval {allowed}."
+            f"The smallest policy that keeps its answers is {row['name']}, at {row[ranking.bits]:.2f} "
+            f"{BITS[ranking.bits]}: {judge(row).reason}. {_evidence(row)}"
         )
-    best, judged = ranking.rows[0], _judged(ranking)
-    if judged:
-        which = "Every policy here" if len(judged) == len(ranking.rows) else "Every policy that can be judged here"
-        return (
-            f"{which} loses answers. The least loss is {100 * judged[0]['task_drop']:.1f} points, by "
-            f"{judged[0]['name']} at {judged[0][ranking.bits]:.2f} {BITS[ranking.bits]}."
-        )
-    reason = "each has a codec that no answer read, or bits that were not counted"
-    if best["task_score_ref"] < LOWEST_TELLING_SCORE:
-        reason = f"the unquantized model itself scores only {best['task_score_ref']:.1%}"
-    elif math.isnan(best["task_drop_low"]):
-        reason = f"an interval takes {FEWEST_WINDOWS} contexts or more"
-    return f"No policy can be said to keep its answers: {reason}."
+    if all(row["verdict"] == "loses" for row in rows):
+        return f"Every policy here loses answers. The best is {rows[0]['name']}: {judge(rows[0]).reason}."
+    best = next(row for row in rows if row["verdict"] != "loses")
+    if best["verdict"] == "keeps":
+        return f"No policy can be named: {best['name']} keeps its answers, but its bits were not counted."
+    losing = sum(row["verdict"] == "loses" for row in rows)
+    return (
+        f"No policy here is shown to keep its answers. {best['name']} is unsettled: {judge(best).reason}. "
+        + _evidence(best)
+        + f" The verdict is 'loses' for {losing} of the {len(rows)} policies." * bool(losing)
+    )
 
 
-def _judged(ranking: Ranking) -> list[Row]:
-    return [
-        row
-        for row in ranking.rows
-        if not (row["unread"] or row["declared"] or math.isnan(row["task_drop_low"] + row[ranking.bits]))
-        and row["task_score_ref"] >= LOWEST_TELLING_SCORE
-    ]
+def _evidence(row: Row) -> str:
+    length = f" of about {row['task_length']:.0f} tokens" if pd.notna(row["task_length"]) else ""
+    return (
+        f"It scores {row['task_score']:.1%} against the unquantized model's {row['task_score_ref']:.1%}, on "
+        f"{count(int(row['task_answers']), 'answer')} in {count(int(row['task_contexts']), 'context')}{length}."
+    )
