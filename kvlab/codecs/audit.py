@@ -3,14 +3,15 @@
 `check_codec` asks more. This refuses only what would make a codec look better than it is.
 """
 
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from kvlab.codecs.base import Codec, Site
-from kvlab.codecs.probes import fitted, random_pages
+from kvlab.codecs.base import Codec, Parts, Site
+from kvlab.codecs.probes import fitted, random_pages, same_draws
 from kvlab.codecs.specs import user_classes
 from kvlab.codecs.wrapper import Wrapper
 from kvlab.codecs.wrappers.ladder import Ladder
@@ -26,50 +27,122 @@ _STATE = (
 
 def audit(codec: Codec, site: Site) -> None:
     """Raise `InputError` if a user's codec anywhere in `codec` fails on a few pages like those of `site`."""
+    for own, place in reversed(list(_counted_codecs(codec, site))):  # the innermost first, to name the one at fault
+        _, heads, tokens, channels = place.shape
+        pages = max(2, -(-_FEWEST_VALUES // (heads * tokens * channels)))
+        starts = tokens * torch.arange(pages, device=place.device)[:, None]
+        wide = replace(place, positions=place.positions[:1] + starts)
+        with _blaming(own), torch.no_grad():
+            require(
+                type(own).encode is not Codec.encode and type(own).decode is not Codec.decode,
+                "it lacks encode or decode. Write both, or make it a kvlab.Sketch, whose bits are marked as declared.",
+            )
+            _check_parts_suffice(own, wide)
+            _check_noise(own, wide)
+
+
+@torch.no_grad()
+def audit_layers(places: Sequence[tuple[Codec, Site]]) -> None:
+    """Raise `InputError` if a user's codec at one of `places`, given in the model's order, depends on another place.
+
+    One pass codes each layer right after the one before, and a live cache does not. So the same pages are coded at
+    every place in order, then other pages are, and then the places are tried again from the last to the first. Equal
+    pages in all layers reach a codec that predicts from another layer only where that helps.
+    """
+    probes: list[tuple[Codec, Site]] = []
+    for place in places:
+        with suppress(Exception):  # a fit may need more or other data than this
+            probes += _counted_codecs(*place)
+    first, second, _ = ([_try_pages(codec, site, seed) for codec, site in probes] for seed in (_SEED, _SEED, _SEED + 1))
+    for (codec, site), before, in_order in reversed(list(zip(probes, first, second, strict=True))):
+        if before is None or in_order is None:  # `audit`, or the job itself, reports why it cannot code these pages
+            continue
+        fault = (
+            f"for kind {site.kind} of layer {site.layer} depends on which layers or pages were coded before, so a "
+            f"live cache would not give what one pass does. {_STATE}"
+        )
+        with _blaming(codec):
+            try:
+                with same_draws(site):
+                    alone = codec.decode(in_order.parts, site)
+            except Exception as error:
+                raise InputError(f"decoding the parts alone {fault}") from error
+            require(_close(alone, in_order.decoded), f"decoding the parts alone {fault}")
+            if before.matches(in_order):  # it does not round at random
+                require(in_order.matches(_try_pages(codec, site, _SEED)), f"the round trip {fault}")
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """Copies of what `encode` wrote, of its decoding, and of the values and sizes that `round_trip` gave."""
+
+    parts: Parts
+    decoded: Tensor
+    measured: tuple[Tensor, ...]
+
+    def matches(self, other: "_Trial | None") -> bool:
+        return other is not None and all(map(_close, self.measured, other.measured))
+
+
+def _try_pages(codec: Codec, site: Site, seed: int) -> _Trial | None:
+    """None if the codec raises."""
+    x = random_pages(site, seed)
+    with suppress(Exception):
+        with same_draws(site):
+            coded = codec.round_trip(x.clone(), site)
+            measured = coded.values.clone(), coded.payload_bytes + coded.metadata_bytes
+            parts = codec.encode(x, site)
+        copies = {name: part.clone() for name, part in parts.items()}
+        with same_draws(site):
+            return _Trial(copies, codec.decode(parts, site).clone(), measured)
+    return None
+
+
+def _counted_codecs(codec: Codec, site: Site) -> Iterator[tuple[Codec, Site]]:
+    """The user's codecs in `codec` whose bytes are counted, from the outside in, each with its site and tables."""
     if not user_classes(codec):
         return
     if not site.tables:
         site = fitted(codec, site)
+    if type(codec) in user_classes(codec) and not codec.traits.declared:
+        yield codec, site
     if isinstance(codec, Wrapper):
-        audit(codec.inner, codec.inner_site(site))
+        yield from _counted_codecs(codec.inner, codec.inner_site(site))
     if isinstance(codec, Ladder):  # each on its own, as no probe need reach it
         for index, candidate in enumerate(codec.candidates):
-            audit(candidate.codec, codec.site_of(index, site))
-    if type(codec) in user_classes(codec) and not codec.traits.declared:
-        _, heads, tokens, channels = site.shape
-        pages = max(2, -(-_FEWEST_VALUES // (heads * tokens * channels)))
-        site = replace(site, positions=site.positions[:1] + tokens * torch.arange(pages, device=site.device)[:, None])
-        with explained(f"{type(codec).__name__} breaks the codec contract: "), torch.no_grad():
-            require(
-                type(codec).encode is not Codec.encode and type(codec).decode is not Codec.decode,
-                "it lacks encode or decode. Write both, or make it a kvlab.Sketch, whose bits are marked as declared.",
-            )
-            _check_parts_suffice(codec, site)
-            _check_noise(codec, site)
+            yield from _counted_codecs(candidate.codec, codec.site_of(index, site))
+
+
+def _blaming(codec: Codec) -> AbstractContextManager[None]:
+    return explained(f"{type(codec).__name__} breaks the codec contract: ")
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a, b, 1e-4, 1e-5, equal_nan=True)
 
 
 def _check_parts_suffice(codec: Codec, site: Site) -> None:
     """Copies of the parts must decode alike after other pages have been encoded, and other tables fitted."""
     x, *others = (random_pages(site, _SEED + number) for number in range(3))
-    with _same_draws(site):
+    with same_draws(site):
         parts = codec.encode(x, site)
     tensors = isinstance(parts, dict) and all(isinstance(part, Tensor) for part in parts.values())
     require(tensors, "encode must return a dict of tensors, so that every byte is counted.")
     copies = {name: torch.empty(p.shape, dtype=p.dtype, device=p.device).copy_(p) for name, p in parts.items()}
-    with _same_draws(site):
+    with same_draws(site):
         at_once = codec.decode(parts, site).clone()
-    with _same_draws(site):
+    with same_draws(site):
         for other in others:
             codec.decode(codec.encode(other, site), site)
         with suppress(Exception):  # a fit may need more or other data than this
             fitted(codec, replace(site, tables={}), scale=3)
     try:
-        with _same_draws(site):
+        with same_draws(site):
             later = codec.decode(copies, site)
     except Exception as error:
         raise InputError(f"decoding a copy of its parts raised {type(error).__name__}: {error}. {_STATE}") from error
-    same = later.shape == at_once.shape and torch.allclose(later, at_once, 1e-4, 1e-5, equal_nan=True)
-    require(same, f"a copy of its parts decodes to other values after the codec has seen other pages. {_STATE}")
+    fault = "a copy of its parts decodes to other values after the codec has seen other pages."
+    require(_close(later, at_once), f"{fault} {_STATE}")
 
 
 def _check_noise(codec: Codec, site: Site) -> None:
@@ -78,9 +151,9 @@ def _check_noise(codec: Codec, site: Site) -> None:
     That finds a hidden copy of the input wherever it is kept, even under a key that the parts carry.
     """
     x = torch.randn(site.shape, generator=torch.Generator().manual_seed(_SEED - 1), dtype=site.dtype).to(site.device)
-    with _same_draws(site):
+    with same_draws(site):
         coded = codec.round_trip(x.clone(), site)
-    with _same_draws(site):
+    with same_draws(site):
         parts = codec.encode(x.clone(), site)
         decoded = codec.decode(parts, site)
     if not coded.values.shape == decoded.shape == x.shape:
@@ -100,8 +173,3 @@ def _check_noise(codec: Codec, site: Site) -> None:
         not error < _SLACK * 4.0**-bits,
         f"it decodes noise better than its parts, of {bits:.3g} bits a value, can hold it. {_STATE}",
     )
-
-
-def _same_draws(site: Site) -> AbstractContextManager[None]:
-    """Each such block draws the same random numbers from torch, and leaves its generators as they were."""
-    return torch.random.fork_rng([site.device] if site.device.type == "cuda" else [])

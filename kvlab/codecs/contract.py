@@ -10,9 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvlab.codecs.audit import audit
+from kvlab.codecs.audit import audit, audit_layers
 from kvlab.codecs.base import Codec, Coded, Parts, Site, page_bytes
 from kvlab.codecs.probes import accepts, fitted, hard_pages, make_site, other_sites, random_pages, refusal, usual_sites
+from kvlab.errors import InputError
+
+_LAYERS = 8
 
 
 class ContractError(AssertionError):
@@ -36,6 +39,8 @@ def check_codec(
             first = make_site("KV" if codec.traits.spans_kinds else "K", 3, 1, tokens or 32, head_dim or 64)
             cause = refusal(codec, first)
             raise ContractError(f'its `check` refuses every usual shape: "{cause}" Pass head_dim= and tokens=.')
+    with _trying(codec, f"across {_LAYERS} layers"):
+        audit_layers([(codec, replace(site, layer=layer)) for layer in range(_LAYERS) for site in sites])
     for site in sites:
         with _trying(codec, _describe("random values", site)):
             _check_case(codec, random_pages(site, seed), fitted(codec, site))
@@ -213,7 +218,7 @@ def _describe(values: str, site: Site) -> str:
 def _trying(codec: Codec, case: str) -> Iterator[None]:
     try:
         yield
-    except ContractError as error:
+    except (ContractError, InputError) as error:
         raise ContractError(f"{codec!r} fails {case}: {error}") from None
     except Exception as error:
         raise ContractError(f"{codec!r} fails {case}: it raised {type(error).__name__}: {error}") from error

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Literal
 
@@ -97,12 +98,17 @@ def hard_pages(site: Site, seed: int) -> dict[str, Tensor]:
     }
 
 
-def fitted(codec: Codec, site: Site, scale: float = 1.0) -> Site:
+def fitted(codec: Codec, site: Site, scale: float = 1.0, gradient_seed: int = 102) -> Site:
     """`site` with the tables that a calibrated codec fits to random pages times `scale`."""
     if not codec.traits.calibrated:
         return site
     tokens = site.shape[2]
     pages = -(-_CALIBRATION_TOKENS // tokens)
     wide = replace(site, positions=torch.arange(pages * tokens, device=site.device).view(pages, tokens))
-    gradients = 0.01 * random_pages(wide, seed=102) if codec.traits.needs_gradients else None
+    gradients = 0.01 * random_pages(wide, gradient_seed) if codec.traits.needs_gradients else None
     return replace(site, tables=codec.fit(Sample(scale * random_pages(wide, seed=101), gradients), wide))
+
+
+def same_draws(site: Site) -> AbstractContextManager[None]:
+    """Each such block draws the same random numbers from torch, and leaves its generators as they were."""
+    return torch.random.fork_rng([site.device] if site.device.type == "cuda" else [])

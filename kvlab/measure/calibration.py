@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvlab.cache.tables import LayerSample, calibrated_stages, fit_key, fit_tables, load_tables, probe_site, save_tables
-from kvlab.codecs.audit import audit
+from kvlab.codecs.audit import audit, audit_layers
 from kvlab.codecs.probes import random_pages
 from kvlab.codecs.specs import user_classes, user_hashes
 from kvlab.data.windows import Corpus
@@ -51,11 +51,12 @@ def ready_to_evict(context: Context, plan: Plan) -> Plan:
 
 def check_user_codecs(plan: Plan, device: torch.device) -> None:
     """Refuse a codec of the user's that decodes from more than its parts. Built-in codecs are not run."""
-    distinct = {(id(stage.codec), group.kind, group.channels): (group, stage) for group, stage in plan.stages()}
+    own = [(group, stage) for group, stage in plan.stages() if user_classes(stage.codec)]
+    audit_layers([(stage.codec, probe_site(plan, group, stage, device)) for group, stage in own])
+    distinct = {(id(stage.codec), group.kind, group.channels): (group, stage) for group, stage in own}
     for group, stage in distinct.values():
-        if user_classes(stage.codec):
-            audit(stage.codec, probe_site(plan, group, stage, device))
-            _check_heads_alone(plan, group, stage, device)
+        audit(stage.codec, probe_site(plan, group, stage, device))
+        _check_heads_alone(plan, group, stage, device)
 
 
 def _check_heads_alone(plan: Plan, group: HeadGroup, stage: Stage, device: torch.device) -> None:
@@ -83,8 +84,9 @@ def _with_fitted_tables(context: Context, plan: Plan) -> Plan:
     context.model.check_rope(plan, (len(window.ids) for window in corpus.windows))
     name = context.run_key(fit_key(plan), corpus_hash(corpus), seed, source_hash())
     path = cache_root() / "tables" / f"{name}.safetensors"
-    with suppress(InputError):  # they are missing or damaged
-        return load_tables(plan, path, context.model_hash)
+    if not context.settings.force:
+        with suppress(InputError):  # they are missing or damaged
+            return load_tables(plan, path, context.model_hash)
     gradients = plan.has("needs_gradients")
     key = context.run_key(corpus_hash(corpus), seed, gradients)  # the next job of a sweep may use the same
     samples = context.shared.latest("samples", key, lambda: gather_samples(context.model, corpus, gradients, seed))

@@ -49,6 +49,7 @@ class Settings:
     calibration: Calibration = Calibration()
     sample: Sampling = Sampling()
     cache: TraceCache = TraceCache()  # noqa: RUF009
+    force: bool = False  # run a finished job again, and fit its tables again
     given: tuple[str, ...] = ()  # the dotted keys that the user set, as against defaults
 
     def __post_init__(self) -> None:
