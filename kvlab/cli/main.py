@@ -24,11 +24,31 @@ def run(*overrides: str) -> "Results":
     """
     from kvlab.cli.session import run_with_kept_model
 
+    for override in overrides:
+        if not isinstance(override, str):
+            raise InputError(
+                f"kvlab.run takes the command line's arguments as strings, not a {type(override).__name__}. "
+                + _how_to_pass(override)
+            )
     sweep = run_with_kept_model(overrides)
     if sweep.exit_code:
         message = "\n".join([*sweep.problems, f"The results are in {sweep.results.folder}."])
         raise InputError(message) if sweep.exit_code == 2 else JobError(message)
     return sweep.results
+
+
+def _how_to_pass(given: object) -> str:
+    from kvlab.plugins import spec_name
+
+    if isinstance(given, list | tuple):
+        return "Unpack it, as in kvlab.run(*overrides)."
+    cls = given if isinstance(given, type) else type(given)
+    for base, key in ((kvlab.Codec, "mode"), (kvlab.Eviction, "evict")):
+        if issubclass(cls, base):
+            return f'Pass "{key}={spec_name(cls)}", and "{key}.OPTION=VALUE" for each of its options.'
+    if issubclass(cls, kvlab.Policy):
+        return 'Write the policy as a YAML file, and pass "policy=file", "policy.path=FILE".'
+    return 'Write each as "key=value", as in kvlab.run("mode.bits=3", "out=study").'
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

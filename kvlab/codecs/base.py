@@ -177,7 +177,12 @@ class Sketch(Codec):
     @property
     def traits(self) -> Traits:
         # Nothing shows that a draft treats tokens alone, so it is given whole pages until it says otherwise.
-        return Traits(spans_tokens=True, declared=True)
+        return Traits(spans_tokens=True)
+
+    def __getattribute__(self, name: str) -> Any:
+        """A sketch's bits are declared, whichever traits a subclass sets."""
+        value = super().__getattribute__(name)
+        return replace(value, declared=True) if name == "traits" else value
 
     def encode(self, x: Tensor, site: Site) -> Parts:
         raise InputError(f"{self.mode} only declares its bits. Give it encode and decode to hold real pages.")

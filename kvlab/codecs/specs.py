@@ -1,14 +1,18 @@
 """Codecs as plain values and as text."""
 
 import dataclasses
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from kvlab.codecs.base import Codec
+from kvlab.errors import require
+from kvlab.files.disk import hash_file, hash_json, user_path
 from kvlab.plugins import Plugin, class_hashes, named_classes, spec_name
 
 build_codec = Codec.from_spec
+_MOST_FILES = 10_000
 
 
 def builtin_codecs() -> dict[str, type[Codec]]:
@@ -55,18 +59,42 @@ def plain(value: Any) -> Any:
 
 def user_classes(value: Any) -> list[type]:
     """The users' own codecs and eviction rules anywhere in `value`, as classes, and their bases."""
-    if isinstance(value, tuple | list):
-        return list(dict.fromkeys(cls for item in value for cls in user_classes(item)))
-    if isinstance(value, Mapping):
-        return user_classes(list(value.values()))
-    own = [cls for cls in type(value).__mro__ if issubclass(cls, Plugin) and not cls.__module__.startswith("kvlab.")]
-    fields = dataclasses.fields(value) if dataclasses.is_dataclass(type(value)) else ()
-    return list(dict.fromkeys(own + user_classes([getattr(value, field.name, None) for field in fields if field.init])))
+    return list(dict.fromkeys(cls for item in _walk(value) for cls in _own_classes(item)))
 
 
 def user_hashes(value: Any) -> list[str]:
-    """Hashes of the code that the `user_classes` of `value` run."""
-    return sorted({digest for cls in user_classes(value) for digest in class_hashes(cls)})
+    """Hashes of the code that the `user_classes` of `value` run, and of the files that their options name."""
+    code = {digest for cls in user_classes(value) for digest in class_hashes(cls)}
+    options = (option for item in _walk(value) if _own_classes(item) for option in _walk(item))
+    paths = {user_path(option) for option in options if isinstance(option, str | Path) and option}
+    return sorted(code | {_hash_path(path) for path in paths if os.path.exists(path)})  # noqa: PTH110  (any text)
+
+
+def _own_classes(value: Any) -> list[type]:
+    return [cls for cls in type(value).__mro__ if issubclass(cls, Plugin) and not cls.__module__.startswith("kvlab.")]
+
+
+def _walk(value: Any) -> Iterator[Any]:
+    """`value`, and all that its items and dataclass fields hold."""
+    yield value
+    if dataclasses.is_dataclass(type(value)):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value) if field.init]
+    if isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _walk(item)
+
+
+def _hash_path(path: Path) -> str:
+    """A hash of the name and content of a file, or of every file under a folder."""
+    files = [str(path)]
+    for folder, folders, names in os.walk(path, followlinks=True):
+        files += [f"{folder}/{name}" for name in (*folders, *names)]
+        require(
+            len(files) <= _MOST_FILES,
+            f"An option of your codec or rule names the folder {path}, whose content is hashed with the job. It holds "
+            f"over {_MOST_FILES:,} files, which is the limit. Name the file that is read, or a smaller folder.",
+        )
+    return hash_json({name: hash_file(Path(name)) for name in files if Path(name).is_file()})
 
 
 def _plain_fields(value: Any) -> dict[str, Any]:

@@ -1,0 +1,44 @@
+"""Whether `calibration.seed` can change a plan's tables. It draws the tokens whose gradients a fit reads."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+
+from kvlab.cache.tables import calibrated_stages, probe_site
+from kvlab.codecs.base import Codec, Site
+from kvlab.codecs.probes import fitted, same_draws
+from kvlab.codecs.specs import user_classes
+from kvlab.measure.settings import Settings
+from kvlab.policies.plan import Plan
+
+
+def check_calibration_seed(settings: Settings, plans: Iterable[Plan]) -> None:
+    """Refuse a `calibration.seed` that changes the tables of none of `plans`."""
+    if settings.was_given("calibration.seed") and not any(map(uses_calibration_seed, plans)):
+        settings.refuse(
+            "calibration.seed",
+            "here: it only draws the tokens for Sample.gradients, and no codec's fit reads those. "
+            "A fit that draws numbers of its own takes site.seed, which policy.seed sets",
+        )
+
+
+def uses_calibration_seed(plan: Plan) -> bool:
+    return plan.has("needs_gradients") and any(
+        _reads_gradients(stage.codec, probe_site(plan, group, stage)) for group, stage in calibrated_stages(plan)
+    )
+
+
+def _reads_gradients(codec: Codec, site: Site) -> bool:
+    """A user's codec may ask for gradients and then ignore them, so it is fitted twice, to different ones."""
+    if not (codec.traits.needs_gradients and user_classes(codec)):
+        return codec.traits.needs_gradients
+    fits = []
+    for seed in (0, 1):
+        try:
+            with same_draws(site):
+                fits.append(fitted(codec, replace(site, tables={}), gradient_seed=seed).tables)
+        except Exception:  # a fit may need more or other data than this, which shows nothing
+            return True
+    first, second = fits
+    return first.keys() != second.keys() or not all(torch.equal(first[name], second[name]) for name in first)
