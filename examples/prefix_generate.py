@@ -24,14 +24,16 @@ def main(arguments: list[str] | None = None) -> None:
     store = kvlab.PrefixStore(given.store, codec, limit_gb=1)
 
     document = tokenizer(Path(given.document).read_text(encoding="utf-8"), return_tensors="pt").input_ids
-    cache, reused = DynamicCache(config=model.config), 0
-    if found := store.get(document):
+    question = tokenizer(given.question, add_special_tokens=False, return_tensors="pt").input_ids
+    if not question.numel():
+        parser.error("the question is empty")
+    ids, cache, reused = torch.cat([document, question], 1), DynamicCache(config=model.config), 0
+    if found := store.get(ids[:, : document.shape[1] + 1]):  # a hit leaves out the last token that it is asked for
         cache, reused = codec.unpack(*found)[0], found[1]
     if reused < document.shape[1]:
         model(document[:, reused:], cache=cache, logits_to_keep=1)
-        store.put(codec.pack(cache, document, base=found))  # so the tokens that it reused gain no error
+        store.put(codec.pack(cache, document))
 
-    ids = torch.cat([document, tokenizer(given.question, add_special_tokens=False, return_tensors="pt").input_ids], 1)
     written = model.generate(ids, cache=cache, max_new_tokens=24, do_sample=False)
     print(f"Reused {reused} of {document.shape[1]} tokens.\n{tokenizer.decode(written[0, ids.shape[1] :])}")
 

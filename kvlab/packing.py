@@ -14,6 +14,7 @@ from kvlab.models.identity import layer_devices, plain_name, require_samples
 from kvlab.models.loading.dequantized import stored_weights
 from kvlab.models.loading.from_gguf import ARCHITECTURES
 from kvlab.models.loading.source import ModelSource
+from kvlab.models.media import forget_image_positions, has_mrope, media_tokens
 from kvlab.models.prefixes import make_cache, read_cache
 from kvlab.prefix.codec import Base, Packer, Tables
 from kvlab.prefix.slots import read_slot, write_slot
@@ -22,8 +23,13 @@ from kvlab.prefix.slots import read_slot, write_slot
 class PrefixCodec:
     """Packs the cache of one sequence. `runner=prefix` fits one."""
 
-    def __init__(self, packer: Packer, config: Any, devices: dict[int, torch.device]) -> None:
-        self.packer, self._config, self._devices = packer, config, devices
+    def __init__(self, packer: Packer, config: Any, devices: dict[int, torch.device], model: Any = None) -> None:
+        """`model` is None where only its files were given."""
+        self.packer, self._config, self._devices, self._model = packer, config, devices, model
+        self._media, self._mrope = (
+            torch.tensor(sorted(media_tokens(config)), dtype=torch.long),
+            has_mrope(config, model),
+        )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: Any) -> Self:
@@ -43,35 +49,88 @@ class PrefixCodec:
             devices = layer_devices(
                 model, Layout(origin.layers, config.get_text_config(decoder=True).num_hidden_layers)
             )
-        return cls(Packer(tables, embeddings if loaded else embeddings.read(torch.float32)), config, devices)
+        packer = Packer(tables, embeddings if loaded else embeddings.read(torch.float32))
+        return cls(packer, config, devices, model if loaded else None)
 
-    def pack(self, cache: Any, token_ids: Any, base: Base = None, recode: bool = False) -> bytes:
+    def pack(self, cache: Any, token_ids: Any, base: Base = None, recode: bool = True) -> bytes:
         """`cache`, which is left as it is, has seen just `token_ids`.
 
-        `base` is an earlier packing of their start, or what `PrefixStore.get` found for them. Its tokens keep their
-        codes. With `recode`, each is coded once more, in fewer bytes, when it leaves the last 256. Without a base
-        `recode` changes nothing, so a conversation can pass it from its first turn.
+        `base` is an earlier packing of their start, or what `PrefixStore.get` found for them. By default it is the
+        packing that `cache` was unpacked from. Its tokens keep their codes, so their error does not build up. With
+        `recode`, each is coded once more, in fewer bytes, when it leaves the last 256.
         """
-        return self.packer.pack(read_cache(cache, token_ids, self.packer.layers), base, recode)
+        prefix = read_cache(cache, token_ids, self.packer.layers)
+        self._require_text(prefix.ids)
+        hashes, earlier = getattr(cache, "kvlab_packing", (None, b""))
+        if base is None and hashes == self.packer.tables.hashes:
+            base = self.packer.shared(earlier, prefix.ids)
+        return self.packer.pack(prefix, base, recode)
 
     def unpack(
-        self, data: bytes, tokens: int | None = None, compute: torch.dtype = torch.float32
+        self,
+        data: bytes,
+        tokens: int | None = None,
+        compute: torch.dtype = torch.float32,
+        dtype: torch.dtype | None = None,
     ) -> tuple[Any, Tensor]:
-        """A `DynamicCache` and its token ids, `[tokens]`: all, or the first so many. The products are in `compute`."""
-        prefix = self.packer.unpack(data, tokens, compute)
-        return make_cache(self._config, self.packer.layers, prefix, self._devices), prefix.ids
+        """A `DynamicCache` and its token ids, `[tokens]`: all, or the first so many. The products are in `compute`.
+
+        The cache is in `dtype`. By default that is the loaded model's, or without one the dtype that was packed.
+        """
+        if dtype is None and self._model is not None:
+            dtype = self._model.get_input_embeddings().weight.dtype
+        prefix = self.packer.unpack(data, tokens, compute, dtype)
+        if self._mrope:
+            require(
+                self._model is not None,
+                "An M-RoPE model keeps the positions of its last image, which unpacking must clear. "
+                "Give PrefixCodec.load the loaded model, not its files.",
+            )
+            self._require_text(prefix.ids)  # files of format 1 can hold an image, but not its positions
+            forget_image_positions(self._model)
+        cache = make_cache(self._config, self.packer.layers, prefix, self._devices)
+        cache.kvlab_packing = self.packer.tables.hashes, bytes(data)
+        return cache, prefix.ids
+
+    def reusable(self, ids: Tensor) -> int:
+        """How many of a prompt's first tokens a stored prefix may stand for."""
+        text, longest = self._text_length(ids), self.packer.tables.origin.longest
+        # Past LongRoPE's switch every token gets other frequencies. M-RoPE places an image only after an empty cache.
+        if (longest and len(ids) > longest) or (self._mrope and text < len(ids)):
+            return 0
+        return min(text, max(len(ids) - 1, 0))  # the last token gives the logits, so the model must compute it
 
     def token_ids(self, data: bytes) -> Tensor:
         """Those of a packed prefix, `[tokens]`, without unpacking it."""
         return torch.from_numpy(self.packer.open(data).ids)
 
-    def pack_slot(self, slot: bytes, base: Base = None, recode: bool = False) -> bytes:
-        """Pack the contents of a file that llama-server saved."""
-        return self.packer.pack(read_slot(slot, self.packer.layers, self._interleaved), base, recode)
+    def pack_slot(self, slot: bytes, base: Base = None, recode: bool = True) -> bytes:
+        """Pack the contents of a file that llama-server saved.
+
+        The server may have trimmed the slot since `base` was restored, so only the tokens that they share count.
+        """
+        prefix = read_slot(slot, self.packer.layers, self._interleaved)
+        self._require_text(prefix.ids)
+        if base is not None:
+            base = self.packer.shared(base[0] if isinstance(base, tuple) else base, prefix.ids)
+        return self.packer.pack(prefix, base, recode)
 
     def unpack_slot(self, data: bytes, tokens: int | None = None) -> bytes:
         """The contents of a file that llama-server can restore."""
         return write_slot(self.packer.unpack(data, tokens), self._interleaved)
+
+    def _text_length(self, ids: Tensor) -> int:
+        """How many tokens come before the first placeholder of an image, a video or a sound."""
+        places = torch.isin(ids, self._media).nonzero()
+        return int(places[0]) if len(places) else len(ids)
+
+    def _require_text(self, ids: Tensor) -> None:
+        text = self._text_length(ids)
+        require(
+            text == len(ids),
+            f"The token at position {text} stands for an image, a video or a sound. Token ids do not say which one, so "
+            "its cache could be reused for another. Pack only the text before it.",
+        )
 
     @property
     def _interleaved(self) -> bool:

@@ -19,7 +19,7 @@ from kvlab.measure.prefixes import CONTINUATION
 from kvlab.models.configs import CACHE_ARGUMENT
 
 TURNS = 10
-WAYS = ("once", "bfloat16", "turns", "recode")
+WAYS = ("once", "bfloat16", "turns", "no_recode")
 
 
 def timed(run: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
@@ -45,7 +45,7 @@ def costs(model: Any, codec: kvlab.PrefixCodec, ids: torch.Tensor, ways: list[st
     values = sum(layer.keys.numel() + layer.values.numel() for layer in exact.layers)
     log_p = feed(exact, after, CONTINUATION)
     for way in ways:
-        data = once if way in WAYS[:2] else by_turns(way == "recode")
+        data = once if way in WAYS[:2] else by_turns(way == "turns")
         (cache, _), unpack = timed(codec.unpack, data, None, torch.bfloat16 if way == "bfloat16" else torch.float32)
         kl = float((log_p.exp() * (log_p - feed(cache, after, CONTINUATION))).sum(-1).mean())
         times = {"prefill_seconds": prefill, "pack_seconds": pack, "unpack_seconds": unpack} if way == "once" else {}

@@ -70,7 +70,11 @@ def make_cache(config: Any, layers: tuple[Layer, ...], prefix: Prefix, devices: 
             own.cumulative_length = tokens
     places = {f"{index}.{kind}" for index, _ in recurrent_layers(cache) for kind in STATES}
     require(all(re.sub(r"\.\d$", "", name) in places for name in prefix.states), UNSOUND)
-    moved = {name: x.to(devices.get(int(name.partition(".")[0]), x.device)) for name, x in prefix.states.items()}
+    dtype, moved = prefix.layers[0][0].dtype, {}
+    for name, x in prefix.states.items():
+        # A convolution's state is past input. A recurrent state is a running sum, which models keep in float32.
+        wanted = dtype if ".conv." in name else torch.promote_types(x.dtype, dtype)
+        moved[name] = x.to(devices.get(int(name.partition(".")[0]), x.device), wanted)
     restore_states(cache, moved, tokens)
     return cache
 

@@ -19,6 +19,7 @@ from kvlab.files.disk import atomic, hash_json
 from kvlab.files.tensors import checksum, read_safetensors
 from kvlab.layout import Layer
 from kvlab.numerics.casts import without_autocast
+from kvlab.numerics.sequences import shared_length
 from kvlab.options import build
 from kvlab.prefix.format import UNSOUND, Packed
 from kvlab.prefix.layers import Inputs, LayerTables, from_vectors, held, source_of, to_vectors, width
@@ -107,12 +108,13 @@ class Packer:
 
     @torch.no_grad()
     @without_autocast()
-    def pack(self, prefix: Prefix, base: Base = None, recode: bool = False) -> bytes:
+    def pack(self, prefix: Prefix, base: Base = None, recode: bool = True) -> bytes:
         """The tokens of `base` keep their codes. With `recode`, those that have since ceased to be young do not."""
         ids, tokens = prefix.ids.cpu(), len(prefix.ids)
         self._check_ids(ids)
         old, known = (None, 1) if base is None else self._open_to(*base if isinstance(base, tuple) else (base,))
-        start = min(max(len(old.ids) - YOUNG, 1), known) if old and recode else known
+        settled = _settled(old, known) if old else 1
+        start = settled if recode else known
         require(
             old is None or np.array_equal(ids[:known], old.ids[:known]),
             "These tokens do not begin with those of `base`. Pack them without it.",
@@ -137,15 +139,40 @@ class Packer:
         kept = [x for layer, x in zip(self.layers, first, strict=True) if held(layer, tokens) == tokens]
         streams, dtype = self.tables.coder.encode(blocks, tokens - 1), prefix.layers[0][0].dtype
         exact = torch.cat([first[0][:0], *kept])
-        return Packed(*self.tables.hashes, ids.numpy(), streams, exact, dtype, prefix.states, prefix.slot).to_bytes()
+        packed = Packed(*self.tables.hashes, ids.numpy(), streams, exact, dtype, prefix.states, prefix.slot)
+        return _with_settled(packed, settled).to_bytes()
+
+    def cut(self, data: bytes, tokens: int) -> bytes:
+        """The packing of the first so many tokens, with their codes as they are and nothing of the later tokens."""
+        packed, count = self._open_to(data, tokens)
+        if count == len(packed.ids):
+            return data
+        start = replace(packed, ids=packed.ids[:count], streams=self.tables.coder.cut(packed.streams, count - 1))
+        return _with_settled(start, _settled(packed, count)).to_bytes()
+
+    def shared(self, data: bytes, ids: Tensor) -> Base:
+        """`data` as a base for `ids`, over the tokens that they share, or None if it can serve none of them."""
+        packed = self.open(data)
+        count = shared_length(packed.ids, ids.numpy())
+        return (data, count) if count == len(packed.ids) or (count and self.can_cut(packed)) else None
 
     @torch.no_grad()
     @without_autocast()
-    def unpack(self, data: bytes, tokens: int | None = None, compute: torch.dtype = torch.float32) -> Prefix:
-        """The first so many tokens, or all. The products are taken in `compute`."""
+    def unpack(
+        self,
+        data: bytes,
+        tokens: int | None = None,
+        compute: torch.dtype = torch.float32,
+        dtype: torch.dtype | None = None,
+    ) -> Prefix:
+        """The first so many tokens, or all, in `dtype` or as they were packed. The products are taken in `compute`."""
         require(
             compute in (torch.float32, torch.bfloat16),  # the tables and codes can pass float16's range
-            f"compute is torch.float32 or torch.bfloat16, not {compute!r}. The cache gets the dtype that was packed.",
+            f"compute is torch.float32 or torch.bfloat16, not {compute!r}. It does not set the cache's dtype.",
+        )
+        require(
+            dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1),
+            f"dtype is a floating-point torch.dtype of 16 bits or more, not {dtype!r}.",
         )
         packed, count = self._open_to(data, tokens)
         ids, first, layers = torch.from_numpy(packed.ids[:count]), self._first_vectors(packed), []
@@ -154,7 +181,7 @@ class Packer:
 
         def keep(number: int, x: Tensor) -> None:
             whole = torch.cat([first[number].view(-1, x.shape[1]).float().to(x.device), x])
-            layers.append(from_vectors(self.layers[number], whole, count, packed.dtype))
+            layers.append(from_vectors(self.layers[number], whole, count, dtype or packed.dtype))
 
         self._chain(ids, 1, compute, lambda number, guess: blocks[number], keep)
         return Prefix(ids, layers, packed.states, packed.slot)
@@ -243,6 +270,16 @@ def one_sequence(token_ids: Any) -> Tensor:
     ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
     require(ids.ndim == 1 and not (len(ids) and ids.is_floating_point()), f"{wanted} {ids.dtype} {list(ids.shape)}.")
     return ids.long()
+
+
+def _settled(packed: Packed, tokens: int) -> int:
+    """How many of the first `tokens` are never coded again: those that have been old in any packing so far."""
+    return min(max(len(packed.ids) - YOUNG, packed.settled, 1), tokens)
+
+
+def _with_settled(packed: Packed, settled: int) -> Packed:
+    """The count is written down only where the packing's length does not imply it."""
+    return replace(packed, settled=settled if settled > max(len(packed.ids) - YOUNG, 1) else 0)
 
 
 def _joined(earlier: Block, later: Block, added: int, fresh: Tensor) -> Block:

@@ -40,6 +40,7 @@ class Packed:
     dtype: torch.dtype  # of the cache
     states: dict[str, Tensor]
     slot: tuple[int, ...]
+    settled: int = 0  # after a cut: at least so many of the first tokens are never coded again
 
     def to_bytes(self) -> bytes:
         tensors = {
@@ -52,6 +53,8 @@ class Packed:
             "slot": _narrow(np.array(self.slot, np.int64)),
             **{_STATE + name: state for name, state in self.states.items()},
         }
+        if self.settled:
+            tensors["settled"] = _narrow(np.array([self.settled]))
         body = _HASHES.pack(self.codec, self.model) + save({name: x.cpu().contiguous() for name, x in tensors.items()})
         return _OPENING.pack(MAGIC, VERSION, hashlib.sha256(body).digest()) + body
 
@@ -80,8 +83,10 @@ class Packed:
         states = {name.removeprefix(_STATE): x for name, x in tensors.items() if name.startswith(_STATE)}
         codec, model = _HASHES.unpack_from(body)
         streams, slot = Streams(words, lengths, escapes), tuple(tensors["slot"].tolist())
-        require(not slot or (len(slot) == 3 and 0 <= slot[1] < slot[0] < 1 << 16), UNSOUND)
-        return cls(codec, model, ids, streams, tensors["first"], tensors["like"].dtype, states, slot)
+        require(not slot or (len(slot) in (3, 5) and 0 <= slot[1] < slot[0] < 1 << 16), UNSOUND)
+        settled = tensors.get("settled", torch.zeros(1, dtype=torch.int32))
+        require(settled.dtype in _WHOLE and settled.shape == (1,) and 0 <= int(settled) <= len(ids), UNSOUND)
+        return cls(codec, model, ids, streams, tensors["first"], tensors["like"].dtype, states, slot, int(settled))
 
 
 def _narrow(numbers: Array) -> Tensor:

@@ -23,6 +23,7 @@ _DEAD_ZONE, _WIDEST_ZONE = 0.08, 0.45
 _LEAST_GAIN = 0.5  # in squared steps: what a token's codes must save to pay for its level and gain
 _AGE_KNOTS = 7
 _LARGEST_CODE = 2**15 - 1
+_REACH = 64  # times its largest spread: how far from the prediction a layer can code, however fine its step
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,11 @@ class LayerTables:
         return type(self)(**{name: x.to(device) for name, x in self.tensors().items()})
 
     def with_step(self, step: float) -> Self:
-        """At the highest gain every coefficient is coded, however small its spread."""
+        """At the highest gain every coefficient is coded, however small its spread.
+
+        A step so fine that ordinary tokens would overflow the codes is raised, so a large budget is not all spent.
+        """
+        step = max(step, _REACH * float(self.spread.max()) / _LARGEST_CODE / 2 ** (PLAIN_LEVEL / 2))
         plain = 4 * (self.spread / step).log2() + UNIT_CLASS - 2 * (PLAIN_LEVEL + PLAIN_GAIN)
         base = plain.round().clamp(-2 * (LEVELS - 1), 100).cummin(0).values.to(torch.int16)
         return replace(self, base=base, step=self.spread.new_tensor(step))
@@ -86,11 +91,14 @@ class LayerTables:
 
     def quantize(self, x: Tensor, guess: Tensor, ages: Tensor | None = None) -> Block:
         """`x` is `[tokens, width]`."""
+        require(x.isfinite().all(), "The cache holds NaN or inf.")
         y = self.coefficients(x, guess)
         levels = (self.clues(x, y, ages) @ self.sensitivity / math.log(2)).round() + PLAIN_LEVEL
         finest = (2 * (_LARGEST_CODE * self.step / y.abs().amax(1)).log2()).floor() + PLAIN_LEVEL
         require(
-            (finest >= 0).all(), "The cache holds NaN, inf or values far beyond those that its codec was fitted on."
+            (finest >= 0).all(),
+            "The cache holds values far beyond those that its codec was fitted on. Fit one on text more like this, "
+            "or with fewer bits.",
         )
         levels = levels.clamp(0, LEVELS - 1).minimum(finest)
         leading = (y / self.spread)[:, : -(-len(self.spread) // 2)]

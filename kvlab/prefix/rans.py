@@ -5,7 +5,7 @@ is left out, as zero, where that is negative. `base` falls with `j`. Only intege
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -124,6 +124,23 @@ class Coder:
 
     def decode(self, streams: Streams, held: Sequence[int]) -> list[Block]:
         """`held` counts the tokens in each layer. `streams` may lack its last tokens' lengths, to leave them out."""
+        return with_codes(self._read_symbols(streams, held), streams.escapes)
+
+    def cut(self, streams: Streams, tokens: int) -> Streams:
+        """The first so many streams alone. Every layer must hold every token.
+
+        Only the symbols tell which escapes are whose, so the shorter side of the cut is decoded.
+        """
+        end, keeps_few = streams.lengths[:tokens].sum(), 2 * tokens < len(streams.lengths)
+        kept = Streams(streams.words[:end], streams.lengths[:tokens], streams.escapes)
+        if not len(streams.escapes):
+            return kept
+        side = kept if keeps_few else Streams(streams.words[end:], streams.lengths[tokens:], streams.escapes)
+        blocks = self._read_symbols(side, [len(side.lengths)] * len(self.bases))
+        escaped = sum(int((block.codes == ESCAPE).sum()) for block in blocks)
+        return replace(kept, escapes=streams.escapes[: escaped if keeps_few else len(streams.escapes) - escaped])
+
+    def _read_symbols(self, streams: Streams, held: Sequence[int]) -> list[Block]:
         words, ends, table = streams.words, streams.lengths.cumsum(), self.table
         at = ends - streams.lengths + 2
         states = words[at - 2].astype(np.uint32) << 16 | words[at - 1]
@@ -151,7 +168,7 @@ class Coder:
             states[first + order], at[first + order] = x, place
             blocks.append(Block(*map(torch.from_numpy, (levels, gains, found.take(order.argsort(), 1)))))
         require((states == _LOW).all() and (at == ends).all(), DAMAGED)
-        return with_codes(blocks, streams.escapes)
+        return blocks
 
     def _lanes(self, layer: int, levels: Array, gains: Array) -> tuple[Array, list[int]]:
         """The tokens with those that have most codes first, and for each code that any has, how many have it."""

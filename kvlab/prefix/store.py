@@ -1,20 +1,25 @@
 """Packed prefixes in a folder. SQLite makes each change whole, under a kill and between processes."""
 
+import logging
 import os
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from numbers import Real
 from typing import Any, Protocol
 
 import numpy as np
+from torch import Tensor
 
 from kvlab.errors import InputError, require
 from kvlab.files.disk import size_text, user_path
 from kvlab.numerics.sequences import shared_length
 from kvlab.prefix.codec import Packer, one_sequence
-from kvlab.prefix.rans import Array
 
+log = logging.getLogger(__name__)
+FORMAT_VERSION = 2  # SQLite's user_version. Format 1 leaves that at 0, and has no table of settings
+DEFAULT_LIMIT = 10e9  # bytes
 _WAIT_SECONDS = 60
 _SCHEMA = """
     PRAGMA auto_vacuum = FULL;
@@ -27,57 +32,120 @@ _SCHEMA = """
 class _Codec(Protocol):
     packer: Packer
 
+    def reusable(self, ids: Tensor) -> int: ...
+
 
 class PrefixStore:
-    """Holds at most `limit_gb` of prefixes and their token ids. Those used longest ago go first."""
+    """Holds prefixes and their token ids up to a limit. Past it, those used longest ago go first.
 
-    def __init__(self, folder: str | os.PathLike[str], codec: _Codec, limit_gb: float = 10) -> None:
-        require(limit_gb > 0, f"limit_gb must be above 0, not {limit_gb}.")
-        self.path, self._packer, self._limit = user_path(folder) / "prefixes.sqlite", codec.packer, limit_gb * 1e9
+    The limit is kept in the store. `limit_gb` sets that of a new store, or raises it; only `set_limit` lowers it.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], codec: _Codec, limit_gb: float | None = None) -> None:
+        self.path, self._codec = user_path(folder) / "prefixes.sqlite", codec
+        self._asked = None if limit_gb is None else _bytes(limit_gb)
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"Cannot make the store's folder {self.path.parent}: {error.strerror}.") from error
+        with self._transaction() as database:
+            database.execute("UPDATE settings SET limit_bytes = ?1 WHERE limit_bytes < ?1", [self._asked])
+            limit = _limit(database)
+        if self._asked and self._asked < limit:
+            log.warning(
+                "%s keeps its limit of %g GB. Call set_limit(%g) to lower it.", self.path, limit / 1e9, limit_gb
+            )
+
+    @property
+    def limit_gb(self) -> float:
+        with self._transaction() as database:
+            return _limit(database) / 1e9
+
+    def set_limit(self, limit_gb: float) -> None:
+        """Change the limit for every user of the store, and delete the entries that do not fit under it."""
+        limit = _bytes(limit_gb)
+        with self._transaction() as database:
+            database.execute("UPDATE settings SET limit_bytes = ?", [limit])
+            _evict(database, limit)
 
     def put(self, data: bytes) -> None:
-        """Keep a packed prefix, in place of those that it can stand for."""
-        packed = self._packer.open(data)
-        ids, cuts = packed.ids.astype("<i4"), self._packer.can_cut(packed)
-        size = len(data) + ids.nbytes
-        require(size <= self._limit, f"This prefix takes {size_text(size)}, more than the whole store. Raise limit_gb.")
+        """Keep a packed prefix. It replaces only an entry of the same codec and the very same tokens."""
+        packed = self._codec.packer.open(data)
+        ids, cuts = packed.ids.astype("<i4").tobytes(), self._codec.packer.can_cut(packed)
+        size = len(data) + len(ids)
         with self._transaction() as database:
-            for number, own, _ in self._entries(database):
-                if shared_length(own, ids) == len(own) and (cuts or len(own) == len(ids)):
-                    database.execute("DELETE FROM entries WHERE id = ?", [number])
-            newer = "SELECT id, SUM(size) OVER (ORDER BY used DESC, id DESC) AS total FROM entries"
-            past = f"SELECT id FROM ({newer}) WHERE total > ?"
-            database.execute(f"DELETE FROM entries WHERE id IN ({past})", [self._limit - size])
-            row = packed.codec, ids.tobytes(), cuts, size, time.time_ns()
+            room = _limit(database) - size
+            require(room >= 0, f"This prefix takes {size_text(size)}, more than the whole store. Raise limit_gb.")
+            database.execute("DELETE FROM entries WHERE codec = ? AND ids = ?", [packed.codec, ids])
+            _evict(database, room)
+            row = packed.codec, ids, cuts, size, time.time_ns()
             added = database.execute("INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid
             database.execute("INSERT INTO packed VALUES (?, ?)", [added, data])
 
     def get(self, token_ids: Any) -> tuple[bytes, int] | None:
-        """The prefix that covers most of the start of these tokens, and how many: give both to `unpack`."""
-        ids, least = one_sequence(token_ids).numpy(), self._packer.tables.origin.shortest
+        """The longest stored start of a prompt, and its count of tokens: give both to `unpack`.
+
+        The bytes hold those tokens alone. They never include the prompt's last, which the model must compute.
+        """
+        prompt, packer = one_sequence(token_ids), self._codec.packer
+        ids, usable = prompt[: self._codec.reusable(prompt)].numpy(), []
         with self._transaction() as database:
-            found = [(shared_length(own, ids), len(own), cuts, at) for at, own, cuts in self._entries(database)]
-            usable = [(count, -whole, at) for count, whole, cuts, at in found if count >= (least if cuts else whole)]
+            rows = database.execute("SELECT id, ids, cuts FROM entries WHERE codec = ?", packer.tables.hashes[:1])
+            for number, blob, cuts in rows:
+                stored = np.frombuffer(blob, "<i4")
+                if (count := shared_length(stored, ids)) >= (packer.tables.origin.shortest if cuts else len(stored)):
+                    usable.append((count, -len(stored), number))
             if not usable:
                 return None
             count, _, number = max(usable)
             database.execute("UPDATE entries SET used = ? WHERE id = ?", [time.time_ns(), number])
-            return database.execute("SELECT data FROM packed WHERE id = ?", [number]).fetchone()[0], count
-
-    def _entries(self, database: sqlite3.Connection) -> list[tuple[int, Array, bool]]:
-        """Those of this codec."""
-        rows = database.execute("SELECT id, ids, cuts FROM entries WHERE codec = ?", self._packer.tables.hashes[:1])
-        return [(number, np.frombuffer(ids, "<i4"), cuts) for number, ids, cuts in rows]
+            (data,) = database.execute("SELECT data FROM packed WHERE id = ?", [number]).fetchone()
+        return packer.cut(data, count), count
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         try:
+            self._make_private()
             with closing(sqlite3.connect(self.path, _WAIT_SECONDS)) as database, database:
                 database.executescript(f"{_SCHEMA} BEGIN IMMEDIATE;")
+                (version,) = database.execute("PRAGMA user_version").fetchone()
+                require(
+                    version <= FORMAT_VERSION,
+                    f"The store {self.path} has version {version}, and this kvlab reads up to {FORMAT_VERSION}.",
+                )
+                if version < FORMAT_VERSION:
+                    self._record_limit(database)
                 yield database
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OSError) as error:
             raise InputError(f"Cannot use the store {self.path}: {error}.") from error
+
+    def _make_private(self) -> None:
+        """Token ids give away the text. SQLite gives each new side file the mode of the database."""
+        with suppress(FileExistsError):
+            self.path.touch(0o600, exist_ok=False)
+        for ending in ("", "-journal", "-wal", "-shm"):
+            with suppress(FileNotFoundError):
+                self.path.with_name(self.path.name + ending).chmod(0o600)
+
+    def _record_limit(self, database: sqlite3.Connection) -> None:
+        """For a new store, or one of format 1. Unless the caller's limit holds all entries, the default is added."""
+        (held,) = database.execute("SELECT TOTAL(size) FROM entries").fetchone()
+        limit = self._asked if self._asked and self._asked >= held else held + DEFAULT_LIMIT
+        database.execute("CREATE TABLE settings (limit_bytes REAL)")
+        database.execute("INSERT INTO settings VALUES (?)", [limit])
+        database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+def _bytes(limit_gb: float) -> float:
+    require(isinstance(limit_gb, Real) and limit_gb > 0, f"limit_gb must be a number above 0, not {limit_gb!r}.")
+    return float(limit_gb) * 1e9
+
+
+def _limit(database: sqlite3.Connection) -> float:
+    return float(database.execute("SELECT limit_bytes FROM settings").fetchone()[0])
+
+
+def _evict(database: sqlite3.Connection, room: float) -> None:
+    """Delete the entries used longest ago, until the rest take at most `room` bytes."""
+    newer = "SELECT id, SUM(size) OVER (ORDER BY used DESC, id DESC) AS total FROM entries"
+    database.execute(f"DELETE FROM entries WHERE id IN (SELECT id FROM ({newer}) WHERE total > ?)", [room])

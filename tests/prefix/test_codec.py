@@ -1,3 +1,4 @@
+import copy
 import hashlib
 import random
 from dataclasses import replace
@@ -75,7 +76,7 @@ def test_extending_adds_no_error_to_the_tokens_packed_before(family):
     for start, stop in ((30, 30), (30, 60), (60, 61), (61, 130)):
         before, cache = held(codec.unpack(data)[0]), codec.unpack(data)[0]
         cache = run(hf, IDS[:, start:stop], cache)[1] if start < stop else cache
-        data = codec.pack(cache, IDS[:, :stop], base=data)
+        data = codec.pack(cache, IDS[:, :stop])  # the cache knows the packing that it came from
         for old, new, given in zip(before, held(codec.unpack(data)[0]), held(cache), strict=True):
             kept = max(new.shape[2] - (stop - start), 0)
             torch.testing.assert_close(new[:, :, :kept], old[:, :, old.shape[2] - kept :], atol=1e-4, rtol=0)
@@ -118,7 +119,7 @@ def test_recoding_takes_each_token_once_as_it_ceases_to_be_young(family, monkeyp
         cache, before = run(hf, IDS[:, :stop])[1], held(codec.unpack(data)[0])[1::2]
         for values in held(cache)[1::2]:
             values += turn * values.std()
-        data = codec.pack(cache, IDS[:, :stop], base=data, recode=True)
+        data = codec.pack(cache, IDS[:, :stop], base=data)
         due = range(max(known - young, 1), min(known, stop - young))
         for old, new, given in zip(before, held(codec.unpack(data)[0])[1::2], held(cache)[1::2], strict=True):
             assert error(new[:, :, -1], given[:, :, -1]) < 0.5 or stop == known
@@ -136,15 +137,59 @@ def test_recoding_saves_bytes_and_changes_nothing_without_a_base(monkeypatch):
     monkeypatch.setattr(prefix_codec, "YOUNG", 16)
     (hf, codec), sizes = by_age(), []
     exact = run(hf, IDS)[1]
-    assert codec.pack(exact, IDS, recode=True) == codec.pack(exact, IDS)
-    for recode in (False, True):
+    assert codec.pack(exact, IDS, recode=False) == codec.pack(exact, IDS)
+    for options in ({"recode": False}, {}):
         data = None
         for stop in range(10, 131, 10):
             cache = run(hf, IDS[:, stop - 10 : stop], data and codec.unpack(data)[0])[1]
-            data = codec.pack(cache, IDS[:, :stop], base=data, recode=recode)
+            data = codec.pack(cache, IDS[:, :stop], **options)
         assert error(held(codec.unpack(data)[0])[-1], held(exact)[-1]) < 0.2
         sizes.append(len(data))
     assert sizes[1] < 0.8 * sizes[0]
+
+
+def test_a_conversation_that_a_store_cuts_each_turn_does_not_decay(monkeypatch, tmp_path):
+    """Each turn drops the stored reply, as a template that strips reasoning does. Old tokens keep their codes."""
+    monkeypatch.setattr(prefix_codec, "YOUNG", 16)
+    hf, codec = by_age()
+    store, ids = kvlab.PrefixStore(tmp_path, codec), IDS[:, :100]
+    store.put(codec.pack(run(hf, ids)[1], ids))
+    before = held(codec.unpack(*store.get(ids[:, :61]))[0])
+    for turn, added in enumerate((2, 30, 4, 30)):
+        ids = torch.cat([ids[:, : 60 + turn], tokens(added, seed=20 + turn)], 1)
+        cache, reused = codec.unpack(*store.get(ids))
+        assert len(reused) == 60 + turn
+        store.put(data := codec.pack(run(hf, ids[:, len(reused) :], cache)[1], ids))
+        torch.testing.assert_close([x[:, :, :60] for x in held(codec.unpack(data)[0])], before, atol=1e-4, rtol=0)
+
+
+def test_an_unpacked_cache_may_be_copied_cropped_or_packed_by_another_codec():
+    (hf, codec, _), fine = fitted(), fitted("llama", 0.0056)[1]
+    cache, ids = copy.deepcopy(codec.unpack(packed())[0]), torch.cat([IDS[:, :50], tokens(40, seed=9)], 1)
+    cache.crop(-70)
+    run(hf, ids[:, 50:], cache)
+    assert codec.pack(cache, ids) == codec.pack(cache, ids, (packed(), 50))
+    assert error(held(fine.unpack(fine.pack(cache, ids))[0])[-1], held(cache)[-1]) < 0.05
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("dtypes", [(torch.float32, torch.bfloat16), (torch.float16, torch.float32)], ids=str)
+def test_a_prefix_unpacks_in_the_dtype_of_the_model_that_reads_it(family, dtypes):
+    writer, reader = (tiny_model(family, dtype=dtype) for dtype in dtypes)
+    packing, unpacking = (kvlab.PrefixCodec.load(fitted(family)[2], hf) for hf in (writer, reader))
+    data = packing.pack(run(writer, IDS[:, :120])[1], IDS[:, :120])
+    for cache, _ in (unpacking.unpack(data), packing.unpack(data, dtype=dtypes[1])):
+        assert {x.dtype for x in (*held(cache), *recurrent_states(cache).values())} == {dtypes[1]}
+        assert error(run(reader, IDS[:, 120:], cache)[0], run(reader, IDS)[0][:, 120:]) < 0.2
+
+
+def test_a_step_too_fine_for_the_codes_gives_the_finest_codec_that_they_allow():
+    hf, codec, _ = fitted("llama", 1e-9)
+    exact = run(hf, IDS)[1]
+    assert error(torch.cat(held(codec.unpack(codec.pack(exact, IDS))[0])), torch.cat(held(exact))) < 2e-3
+    exact.layers[1].values[0, 0, 9, 0] = 1e6
+    with pytest.raises(kvlab.InputError, match=r"^The cache holds values far beyond"):
+        codec.pack(exact, IDS)
 
 
 def test_only_compute_chooses_the_dtype_of_the_products():

@@ -3,15 +3,20 @@ import os
 import runpy
 import signal
 import sqlite3
+from contextlib import closing
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
 import pytest
+import torch
 
 import kvlab
+from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.prefix.codec import Packer
+from kvlab.prefix.format import Packed
 from tests.models.oracle import tokens
-from tests.prefix.fitted import fitted, run
+from tests.prefix.fitted import error, fitted, held, run
 from tests.prefix.test_slots import CODEC, ROOT, model
 from tests.runners.test_weights import saved
 
@@ -35,10 +40,11 @@ def test_the_prefix_that_covers_most_tokens_is_found(tmp_path):
     store = kvlab.PrefixStore(tmp_path, fitted()[1])
     for data in (packed(0, 30), packed(1), packed(0), packed(0)):
         store.put(data)
-    assert len(sizes(store)) == 2
+    assert len(sizes(store)) == 3
     assert store.get(ids(0, 100)) == (packed(0), 60)
-    assert store.get([[*ids(1, 20), 257]]) == (packed(1), 20)
-    assert store.get([257]) is None
+    assert store.get([*ids(0, 30), 257]) == (packed(0, 30), 30)
+    assert store.get([[*ids(1, 20), 257]])[1] == 20
+    assert [store.get(prompt) for prompt in ([257, 257], ids(0, 1), [])] == [None] * 3
     assert kvlab.PrefixStore(tmp_path, fitted("llama", 0.0056)[1]).get(ids(0)) is None
 
 
@@ -46,18 +52,20 @@ def test_a_prefix_that_cannot_be_cut_matches_only_whole(tmp_path):
     store = kvlab.PrefixStore(tmp_path, fitted("lfm2")[1])
     for length in (30, 60):
         store.put(packed(0, length, "lfm2"))
-    assert store.get(ids(0, 59)) == (packed(0, 30, "lfm2"), 30)
-    assert store.get(ids(0, 29)) is None
+    assert store.get(ids(0, 61)) == (packed(0, 60, "lfm2"), 60)
+    assert store.get(ids(0, 60)) == (packed(0, 30, "lfm2"), 30)
+    assert store.get(ids(0, 30)) is None
 
 
-def test_under_longrope_no_match_is_too_short_to_unpack(tmp_path):
+def test_under_longrope_no_match_crosses_the_switch(tmp_path):
     hf, plain, _ = fitted()
-    tables = replace(plain.packer.tables, origin=replace(plain.packer.tables.origin, shortest=33))
+    tables = replace(plain.packer.tables, origin=replace(plain.packer.tables.origin, shortest=33, longest=80))
     codec = kvlab.PrefixCodec(Packer(tables, plain.packer.embeddings), hf.config, {})
     store = kvlab.PrefixStore(tmp_path, codec)
     store.put(codec.pack(run(hf, tokens(100, 0)[:, :60])[1], ids(0)))
     assert store.get([*ids(0, 32), 257, 257]) is None
     assert len(codec.unpack(*store.get([*ids(0, 33), 257]))[1]) == 33
+    assert (store.get(ids(0, 80))[1], store.get(ids(0, 81))) == (60, None)
 
 
 def test_text_for_token_ids_and_a_file_for_a_folder_are_refused(tmp_path):
@@ -85,10 +93,93 @@ def test_those_used_longest_ago_make_room(tmp_path):
     store.put(packed(1))
     store.get(ids(0))
     store.put(packed(2))
-    assert [store.get(ids(seed)) for seed in range(3)] == [(packed(0), 60), None, (packed(2), 60)]
+    assert [store.get(ids(seed, 61)) for seed in range(3)] == [(packed(0), 60), None, (packed(2), 60)]
     assert len(sizes(store)) == 2
     with pytest.raises(kvlab.InputError, match="more than the whole store"):
-        kvlab.PrefixStore(tmp_path, fitted()[1], limit_gb=1e-9).put(packed(0))
+        kvlab.PrefixStore(tmp_path / "small", fitted()[1], limit_gb=1e-9).put(packed(0))
+
+
+@pytest.mark.parametrize("length", [2, 35, 60])
+def test_a_prompt_that_is_stored_whole_generates_what_it_would_without_the_store(tmp_path, length):
+    hf, codec, _ = fitted("llama", 0.0056)
+    store, prompt = kvlab.PrefixStore(tmp_path, codec), torch.tensor([ids(0, length)])
+    store.put(codec.pack(run(hf, torch.tensor([ids(0)]))[1], ids(0)))
+    cache, reused = codec.unpack(*store.get(prompt))
+    greedy = {"max_new_tokens": 1, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    logits = hf.generate(prompt, **{CACHE_ARGUMENT: cache}, **greedy).logits[0]
+    assert (len(reused), cache.get_seq_length()) == (length - 1, length)
+    assert error(logits, run(hf, prompt)[0][:, -1]) < 0.03
+
+
+@pytest.mark.parametrize("shared", [1, 2, 20, 45, 59])
+def test_a_lookup_holds_no_id_or_code_past_the_shared_tokens(tmp_path, shared):
+    hf, codec, _ = fitted("llama", 0.0056)  # fine enough to have escapes
+    store, data = kvlab.PrefixStore(tmp_path, codec), codec.pack(run(hf, torch.tensor([ids(0)]))[1], ids(0))
+    store.put(data)
+    found, count = store.get([*ids(0, shared), 257, 257])
+    whole, start = Packed.from_bytes(data), Packed.from_bytes(found)
+    assert (count, start.ids.tolist()) == (shared, ids(0, shared))
+    torch.testing.assert_close(held(codec.unpack(found)[0]), held(codec.unpack(data, shared)[0]), atol=0, rtol=0)
+    coder = codec.packer.tables.coder
+    alone = coder.encode(coder.decode(start.streams, [shared - 1] * 2), shared - 1)
+    assert len(alone.escapes) < len(whole.streams.escapes)
+    assert all(np.array_equal(x, vars(start.streams)[name]) for name, x in vars(alone).items())
+
+
+def format_1_store(folder, size):
+    """Three entries that each count as `size` bytes, in a file that anyone can read."""
+    store = kvlab.PrefixStore(folder, fitted()[1])
+    for seed in range(3):
+        store.put(packed(seed))
+    with closing(sqlite3.connect(store.path)) as database:
+        database.executescript(f"UPDATE entries SET size = {size}; DROP TABLE settings; PRAGMA user_version = 0;")
+    store.path.chmod(0o644)
+
+
+def test_only_the_owner_can_read_a_store_or_its_journal(tmp_path):
+    mask = os.umask(0)
+    try:
+        format_1_store(tmp_path / "old", 1000)
+        for folder in ("new", "old"):
+            with kvlab.PrefixStore(tmp_path / folder, fitted()[1])._transaction() as database:
+                database.execute("UPDATE settings SET limit_bytes = 1")
+                modes = {path.name: path.stat().st_mode & 0o777 for path in (tmp_path / folder).iterdir()}
+            assert modes == {"prefixes.sqlite": 0o600, "prefixes.sqlite-journal": 0o600}
+    finally:
+        os.umask(mask)
+    assert (tmp_path / "new").stat().st_mode & 0o777 == 0o700
+
+
+def test_the_limit_lives_in_the_store_and_only_set_limit_lowers_it(tmp_path, caplog):
+    codec, two = fitted()[1], 2.5 * len(packed(0)) / 1e9
+    kvlab.PrefixStore(tmp_path, codec, limit_gb=50).put(packed(0))
+    for seed, limit in enumerate((None, two, 1e-9), 1):
+        (store := kvlab.PrefixStore(tmp_path, codec, limit)).put(packed(seed))
+        assert (store.limit_gb, len(sizes(store))) == (50, seed + 1)
+    assert caplog.text.count("keeps its limit of 50 GB") == 2
+    assert kvlab.PrefixStore(tmp_path, codec, limit_gb=60).limit_gb == store.limit_gb == 60
+    store.set_limit(two)
+    kvlab.PrefixStore(tmp_path, codec).put(packed(4))
+    assert [bool(store.get(ids(seed))) for seed in range(5)] == [False, False, False, True, True]
+    for limit in (0, float("nan"), "10"):
+        with pytest.raises(kvlab.InputError, match="a number above 0"):
+            store.set_limit(limit)
+
+
+@pytest.mark.parametrize(("asked", "limit"), [(None, 28), (1, 28), (20, 20)])
+def test_a_store_of_format_1_loses_nothing_to_a_smaller_limit(tmp_path, asked, limit):
+    format_1_store(tmp_path, 6 * 10**9)
+    store = kvlab.PrefixStore(tmp_path, fitted()[1], asked)
+    store.put(packed(3))
+    assert [store.get(ids(seed, 61)) for seed in range(4)] == [(packed(seed), 60) for seed in range(4)]
+    assert store.limit_gb == limit
+
+
+def test_a_store_of_a_later_version_is_refused(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "prefixes.sqlite")) as database:
+        database.execute("PRAGMA user_version = 3")
+    with pytest.raises(kvlab.InputError, match="has version 3"):
+        kvlab.PrefixStore(tmp_path, fitted()[1])
 
 
 def test_two_processes_write_at_once_and_a_kill_in_a_transaction_loses_nothing(tmp_path):
@@ -107,4 +198,4 @@ def test_two_processes_write_at_once_and_a_kill_in_a_transaction_loses_nothing(t
     for writer in writers:
         writer.join(60)
     assert [writer.exitcode for writer in writers] == [-signal.SIGKILL] * 2
-    assert [store.get(ids(seed)) for seed in range(6)] == [(data, 60) for data in every]
+    assert [store.get(ids(seed, 61)) for seed in range(6)] == [(data, 60) for data in every]
