@@ -7,15 +7,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from kvlab.errors import require
+from kvlab.errors import InputError, require
 from kvlab.files.disk import user_path
 from kvlab.layout import Layout
-from kvlab.models.identity import layer_devices, plain_name, require_samples
-from kvlab.models.loading.dequantized import stored_weights
+from kvlab.models.adapters import unwrap
+from kvlab.models.digests import plain_name
+from kvlab.models.identity import layer_devices
 from kvlab.models.loading.from_gguf import ARCHITECTURES
 from kvlab.models.loading.source import ModelSource
 from kvlab.models.media import forget_image_positions, has_mrope, media_tokens
-from kvlab.models.prefixes import make_cache, read_cache
+from kvlab.models.prefixes import make_cache, read_cache, require_origin, weights_of
 from kvlab.prefix.codec import Base, Packer, Tables
 from kvlab.prefix.slots import read_slot, write_slot
 
@@ -33,24 +34,20 @@ class PrefixCodec:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: Any) -> Self:
-        """`model` is a loaded one, a folder, a hub id or a GGUF file. Of files, only the embeddings are read."""
-        tables, devices = Tables.load(user_path(path)), {}
-        origin, loaded = tables.origin, not isinstance(model, str | Path)
-        if loaded:
-            require(isinstance(model, torch.nn.Module), f"model is a model or names one, not {type(model).__name__}.")
-            config, weights = model.config, dict(model.named_parameters())
-        else:
-            source = ModelSource(str(model))
-            config, weights = source.config(), stored_weights(source.files())
-        require_samples(weights, origin.samples, origin.embedding, f"The codec {path}")
-        embeddings = next(weight for name, weight in weights.items() if plain_name(name) == origin.embedding)
-        if loaded:
-            require(not embeddings.is_meta, "The model's embeddings are offloaded. Give its folder in its place.")
-            devices = layer_devices(
-                model, Layout(origin.layers, config.get_text_config(decoder=True).num_hidden_layers)
-            )
-        packer = Packer(tables, embeddings if loaded else embeddings.read(torch.float32))
-        return cls(packer, config, devices, model if loaded else None)
+        """`model` is a loaded one, a folder, a hub id or a GGUF file. Of files, only the embeddings stay in memory."""
+        tables = Tables.load(user_path(path))
+        origin, named = tables.origin, isinstance(model, str | Path)
+        model = ModelSource(str(model)) if named else unwrap(model)
+        require_origin(origin, model, f"The codec {path}")
+        weights = weights_of(model).items()
+        embeddings = next((weight for name, weight in weights if plain_name(name) == origin.embedding), None)
+        if embeddings is None:
+            raise InputError(f"The codec {path} predicts from {origin.embedding}, and this model has no such weight.")
+        if named:
+            return cls(Packer(tables, embeddings.read(torch.float32)), model.config(), {})
+        require(not embeddings.is_meta, "The model's embeddings are offloaded. Give its folder in its place.")
+        layout = Layout(origin.layers, model.config.get_text_config(decoder=True).num_hidden_layers)
+        return cls(Packer(tables, embeddings), model.config, layer_devices(model, layout), model)
 
     def pack(self, cache: Any, token_ids: Any, base: Base = None, recode: bool = True) -> bytes:
         """`cache`, which is left as it is, has seen just `token_ids`.
@@ -59,6 +56,7 @@ class PrefixCodec:
         packing that `cache` was unpacked from. Its tokens keep their codes, so their error does not build up. With
         `recode`, each is coded once more, in fewer bytes, when it leaves the last 256.
         """
+        self._check_model()
         prefix = read_cache(cache, token_ids, self.packer.layers)
         self._require_text(prefix.ids)
         hashes, earlier = getattr(cache, "kvlab_packing", (None, b""))
@@ -77,6 +75,7 @@ class PrefixCodec:
 
         The cache is in `dtype`. By default that is the loaded model's, or without one the dtype that was packed.
         """
+        self._check_model()
         if dtype is None and self._model is not None:
             dtype = self._model.get_input_embeddings().weight.dtype
         prefix = self.packer.unpack(data, tokens, compute, dtype)
@@ -94,6 +93,7 @@ class PrefixCodec:
 
     def reusable(self, ids: Tensor) -> int:
         """How many of a prompt's first tokens a stored prefix may stand for."""
+        self._check_model()
         text, longest = self._text_length(ids), self.packer.tables.origin.longest
         # Past LongRoPE's switch every token gets other frequencies. M-RoPE places an image only after an empty cache.
         if (longest and len(ids) > longest) or (self._mrope and text < len(ids)):
@@ -109,6 +109,7 @@ class PrefixCodec:
 
         The server may have trimmed the slot since `base` was restored, so only the tokens that they share count.
         """
+        self._check_model()
         prefix = read_slot(slot, self.packer.layers, self._interleaved)
         self._require_text(prefix.ids)
         if base is not None:
@@ -117,7 +118,13 @@ class PrefixCodec:
 
     def unpack_slot(self, data: bytes, tokens: int | None = None) -> bytes:
         """The contents of a file that llama-server can restore."""
+        self._check_model()
         return write_slot(self.packer.unpack(data, tokens), self._interleaved)
+
+    def _check_model(self) -> None:
+        """A loaded model can be tuned, or given another adapter, after its codec was loaded."""
+        if self._model is not None:
+            require_origin(self.packer.tables.origin, self._model, "This prefix codec")
 
     def _text_length(self, ids: Tensor) -> int:
         """How many tokens come before the first placeholder of an image, a video or a sound."""

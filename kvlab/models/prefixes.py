@@ -12,10 +12,14 @@ from transformers import DynamicCache
 from kvlab.errors import require
 from kvlab.layout import Layer
 from kvlab.models.configs import CACHE_ARGUMENT
+from kvlab.models.digests import plain_name
+from kvlab.models.format_1 import require_format_1_layers, require_samples
 from kvlab.models.gradients import copied_spans, likelihood_gradient, margin_gradient
 from kvlab.models.hooks import HookedCache
-from kvlab.models.identity import plain_name, weight_samples
+from kvlab.models.identity import identify, require_same_model
 from kvlab.models.linears import fast_linears
+from kvlab.models.loading.dequantized import stored_weights
+from kvlab.models.loading.source import ModelSource
 from kvlab.models.model import Model
 from kvlab.models.positions import RopeSwitch, forget_longer_sequences
 from kvlab.models.recurrent import STATES, recurrent_layers, recurrent_states, restore_states
@@ -26,16 +30,31 @@ from kvlab.prefix.layers import held
 _COPIED = 3  # times as many tokens as the continuation has
 
 
-def origin_of(model: Model) -> Origin:
+def origin_of(model: Model, source: ModelSource | None = None) -> Origin:
+    """With the `source` that `model` was loaded from, the origin has the precision of its files."""
     embeddings = model.hf.get_input_embeddings().weight
     name = next(name for name, weight in model.hf.named_parameters() if weight is embeddings)
-    origin = Origin(model.layout.cached, plain_name(name), weight_samples(dict(model.hf.named_parameters())))
+    origin = Origin(model.layout.cached, plain_name(name), identity=identify(source or model.hf))
     if (switch := RopeSwitch.of(model.hf.config)) and model.length > switch.length:
         require(
             not switch.dynamic, f"Past {switch.length} tokens, each length has a RoPE of its own. Lower data.window."
         )
         return replace(origin, shortest=switch.length + 1)
     return replace(origin, longest=switch.length) if switch else origin
+
+
+def require_origin(origin: Origin, model: Any, what: str) -> None:
+    """Refuse a model, loaded or as a `ModelSource`, that the codec was not fitted on."""
+    if origin.identity:
+        require_same_model(origin.identity, model, what, "Fit a codec on this model with runner=prefix.")
+    else:
+        require_samples(weights_of(model), origin.samples, origin.embedding, what)
+        require_format_1_layers(origin.layers, model, what)
+
+
+def weights_of(model: Any) -> Mapping[str, Any]:
+    """The parameters of a loaded model, or the stored weights of a `ModelSource`."""
+    return stored_weights(model.files()) if isinstance(model, ModelSource) else dict(model.named_parameters())
 
 
 def read_cache(cache: Any, token_ids: Any, layers: tuple[Layer, ...]) -> Prefix:

@@ -25,7 +25,7 @@ from kvlab.prefix.format import UNSOUND, Packed
 from kvlab.prefix.layers import Inputs, LayerTables, from_vectors, held, source_of, to_vectors, width
 from kvlab.prefix.rans import Block, Coder
 
-FORMAT_VERSION = "1"
+VERSIONS = "1", "2"  # the first knows its model by `Origin.samples`, and the second by `Origin.identity`
 YOUNG = 256  # the last tokens of a prefix, whose steps are far finer than an old token needs
 Base = bytes | tuple[bytes, int] | None  # an earlier packing, or one with the count of its first tokens to go on from
 
@@ -46,9 +46,10 @@ class Origin:
 
     layers: tuple[Layer, ...]  # those with a cache of their own
     embedding: str  # the name of its weight
-    samples: dict[str, tuple[float, ...]]  # a few values of each weight, which hold in any dtype
+    samples: dict[str, tuple[float, ...]] = field(default_factory=dict)  # format 1: a few values of each matrix
     shortest: int = 1  # the lengths at which its RoPE is that of `layers`
     longest: int | None = None
+    identity: dict[str, Any] | None = None  # as `kvlab.models.identity` gives it
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,28 +69,31 @@ class Tables:
     def _contents(self) -> tuple[str, dict[str, Tensor]]:
         named = {f"{at}.{name}": x for at, own in enumerate(self.layers) for name, x in own.tensors().items()}
         tensors = {name: x.cpu().contiguous() for name, x in {**named, "counts": self.counts}.items()}
-        return json.dumps(asdict(self.origin)), tensors
+        # Packed prefixes name their codec by the hash of this text, so a codec of format 1 must give it as it was.
+        unused = "samples" if self.origin.identity else "identity"
+        return json.dumps({key: value for key, value in asdict(self.origin).items() if key != unused}), tensors
 
     @cached_property
     def hashes(self) -> tuple[bytes, bytes]:
         """Of the codec and of its model, as a packed prefix holds them."""
-        return bytes.fromhex(checksum(*self._contents))[:16], bytes.fromhex(hash_json(self.origin.samples))[:16]
+        model = hash_json(self.origin.identity or self.origin.samples)
+        return bytes.fromhex(checksum(*self._contents))[:16], bytes.fromhex(model)[:16]
 
     @property
     def nbytes(self) -> int:
         return sum(x.nbytes for x in self._contents[1].values())
 
     def save(self, path: Path) -> None:
-        origin, tensors = self._contents
+        (origin, tensors), version = self._contents, VERSIONS[bool(self.origin.identity)]
         with atomic(path) as draft:
-            save_file(tensors, draft, {"prefix_codec": FORMAT_VERSION, "origin": origin, "hash": self.hashes[0].hex()})
+            save_file(tensors, draft, {"prefix_codec": version, "origin": origin, "hash": self.hashes[0].hex()})
 
     @classmethod
     def load(cls, path: Path) -> Self:
         tensors, metadata = read_safetensors(path)
         version = metadata.get("prefix_codec")
         require(version, f"{path} is not a prefix codec. Fit one with runner=prefix.")
-        require(version == FORMAT_VERSION, f"{path} has version {version}, and this kvlab reads {FORMAT_VERSION}.")
+        require(version in VERSIONS, f"{path} has version {version}, and this kvlab reads up to {VERSIONS[-1]}.")
         whole = checksum(metadata.get("origin", ""), tensors)[:32] == metadata.get("hash")
         require(whole, f"{path} is damaged: its checksum does not match. Copy it again.")
         with explained(f"{path} is damaged: "):

@@ -2,10 +2,12 @@ import copy
 import hashlib
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load, save
+from transformers import AutoModelForCausalLM
 
 import kvlab
 from kvlab.models.loading.tiny import tiny_model
@@ -13,7 +15,7 @@ from kvlab.models.recurrent import recurrent_states
 from kvlab.prefix import codec as prefix_codec
 from kvlab.prefix.format import Packed
 from tests.models.oracle import tokens
-from tests.prefix.fitted import error, fitted, held, run
+from tests.prefix.fitted import FOLDER, error, fitted, held, run
 
 IDS = tokens(130)
 FAMILIES = ["llama", "gemma3n", "deepseek_v3", "lfm2"]  # plain; sliding and shared; latent; hybrid
@@ -219,8 +221,32 @@ def test_a_folder_serves_as_the_model_and_another_model_does_not(tmp_path):
     tuned = tiny_model()
     tuned.model.layers[1].self_attn.v_proj.weight += 0.01
     for other in (tuned, tiny_model(seed=1), tiny_model("gpt2")):
-        with pytest.raises(kvlab.InputError, match="fitted on another model"):
+        with pytest.raises(kvlab.InputError, match="another model"):
             kvlab.PrefixCodec.load(path, other)
+
+
+def test_a_model_that_changes_after_its_codec_is_loaded_is_refused_until_it_changes_back(tmp_path):
+    hf = tiny_model()
+    codec, cache, norm = kvlab.PrefixCodec.load(fitted()[2], hf), run(hf, IDS)[1], hf.model.layers[0].input_layernorm
+    (store := kvlab.PrefixStore(tmp_path, codec)).put(packed())
+    norm.weight *= 2
+    for call in (lambda: codec.pack(cache, IDS), lambda: codec.unpack(packed()), lambda: store.get(IDS)):
+        with pytest.raises(kvlab.InputError, match=r"another model: layers\.0\.input_layernorm"):
+            call()
+    norm.weight /= 2
+    assert store.get(IDS) == (packed(), 120)
+
+
+@pytest.mark.parametrize(
+    "change", [{"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}, {"num_hidden_layers": 1}]
+)
+def test_codecs_of_both_formats_refuse_another_rope_or_layer_count(change):
+    release = Path(__file__).parents[1] / "fixtures/releases/0.1.0"
+    fitted()[0].save_pretrained(folder := Path(FOLDER.name) / "llama")
+    for path, model in ((fitted()[2], folder), (release / "results/prefix.safetensors", release / "models/llama")):
+        kvlab.PrefixCodec.load(path, AutoModelForCausalLM.from_pretrained(model))
+        with pytest.raises(kvlab.InputError, match="another model"):
+            kvlab.PrefixCodec.load(path, AutoModelForCausalLM.from_pretrained(model, **change))
 
 
 def test_what_cannot_be_packed_is_refused_with_the_cause():
