@@ -22,7 +22,7 @@ calibration:
   window: null  # by default data.window, up to 1024
   windows: 8
   seed: 0
-  mix: null     # true adds prose, code and records, and protects recall; by default only for search.task_drop
+  mix: null     # add prose, code and records, which protects recall; by default wherever gradients are used
 
 sample:
   queries: 128  # scored queries a window for attention drift; null for all

@@ -94,6 +94,10 @@ class Context:
         options = self.settings.calibration
         return self.changed(calibration=replace(options, mix=options.mix is not False, window=options.window or window))
 
+    def for_tables(self, plan: Plan) -> "Context":
+        """The context in which the tables of `plan` are fitted. Gradients on prose alone would neglect recall."""
+        return self.with_mix() if plan.has("needs_gradients") else self
+
     @cached_property
     def device(self) -> torch.device:
         """Not for `prepare`, which on a cluster runs on a machine that may lack the device."""
@@ -219,7 +223,7 @@ class Context:
             "This policy needs calibrated tables, and a trace has no unscored text to fit them on. "
             "Run it with model= and data= instead, or give it saved ones with policy.tables=FILE.",
         )
-        return {"calibration_text": corpus_hash(self.calibration_corpus)} if fits else {}
+        return {"calibration_text": corpus_hash(self.for_tables(plan).calibration_corpus)} if fits else {}
 
     def with_saved_tables(self, plan: Plan, scored_hash: str | None = None) -> Plan:
         assert plan.policy.tables is not None

@@ -25,7 +25,7 @@ class Calibration:
     window: int | None = None  # by default the data's, up to 1024
     windows: int = 8
     seed: int = 0
-    mix: bool | None = None  # add other kinds of text, and protect copying; by default only for search.task_drop
+    mix: bool | None = None  # add other kinds of text, and protect copying; by default wherever gradients are used
 
 
 @dataclass(frozen=True)

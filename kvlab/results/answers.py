@@ -17,10 +17,12 @@ _MOST_PLACES, _MOST_LENGTHS = 6, 8
 def summarize_answers(table: pd.DataFrame) -> dict[str, Any]:
     """The summary's task columns, and `remarks`, a list of sentences. Intervals resample contexts."""
     score, reference = table["score"].to_numpy(float), table["score_ref"].to_numpy(float)
+    at_stake = table.get("at_stake_ref", table["score_ref"]).astype(float)
     summary: dict[str, Any] = {
         "task_score": float(score.mean()),
         "task_score_ref": float(reference.mean()),
         "task_drop": float((reference - score).mean()),
+        "task_at_stake": float(at_stake.mean()),
         "task_answers": len(table),
         "task_contexts": table["window"].nunique(),
         "task_length": int(table["length"].quantile(0.5, interpolation="lower")),

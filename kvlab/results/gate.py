@@ -57,7 +57,7 @@ COLUMNS = {
     "bench": ("threads",),
 }
 _FLOORS = (
-    *_starting("task_score", "top1_", "json_", "tool_", "arguments_"),
+    *_starting("task_score", "top1_", "json_", "tool_", "arguments_", "word_f1", "task_at_stake"),
     *_RETRIEVAL,
     *("same_text", "first_difference", "agreement", "topk_overlap", "rank_correlation", "budget_met"),
     "sequences",
@@ -67,7 +67,7 @@ _DROPS = (*_starting("task_drop"), "held_out_drop")
 _SHARES = (
     *_starting("task_score", "top1_", "exact_match", "repetition"),
     *ANSWER_FLAGS,
-    *("agreement", "topk_overlap", "clipped", "budget_met", "declared", "task_limit"),
+    *("agreement", "topk_overlap", "clipped", "budget_met", "declared", "task_limit", "task_at_stake"),
 )
 # The values that a column can take, where they are not all those from 0 up.
 _RANGES = (

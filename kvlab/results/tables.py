@@ -19,6 +19,7 @@ EXACT_AGES = ("sink", "recent", "exact")
 ANSWER_FLAGS = (
     *("same_text", "loops", "loops_ref", "loops_log", "tool_agreement", "arguments_agreement"),
     *("json_valid", "json_valid_ref", "tool_match", "tool_match_ref", "arguments_match", "arguments_match_ref"),
+    *("changed_call", "word_f1", "word_f1_ref"),
 )
 
 
@@ -47,7 +48,7 @@ SCHEMAS = {
         ("task_answers task_contexts", _WHOLE),
         (" ".join(flag for flag in ANSWER_FLAGS if flag != "same_text"), _REAL),
         ("method verdict shortfall", _TEXT),
-        ("task_limit", _REAL),
+        ("task_limit task_at_stake", _REAL),
         ("task_length task_cut_off", _WHOLE),
     ),
     "pages": _schema(

@@ -52,9 +52,13 @@ def evidence_flaw(row: Figures) -> str:
     if isinstance(unread := row.get("unread"), str) and unread:
         return f"no answer read {unread}"
     if pd.notna(cut_off := row.get("task_cut_off")) and cut_off:
-        return f"the limit on tokens cut off {cut_off:.0f} of the replies"
+        return f"the limit on tokens cut off {cut_off:.0f} of the replies (raise or remove tasks.new_tokens)"
     if row["task_score_ref"] < LOWEST_TELLING_SCORE:
         return f"the unquantized model scores only {row['task_score_ref']:.1%}, under {LOWEST_TELLING_SCORE:.0%}"
+    if pd.notna(at_stake := row.get("task_at_stake")) and at_stake < LOWEST_TELLING_SCORE:
+        return (
+            f"the unquantized model writes a tool call or JSON on only {at_stake:.0%} of the turns; text is not scored"
+        )
     if pd.isna(cut_off) and pd.notna(agreement := row.get("arguments_agreement")) and agreement < 1:
         return "the policy changed tool calls, which release 0.1.0 did not count as a loss"
     return ""
