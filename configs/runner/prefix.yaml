@@ -4,7 +4,7 @@ prefix:
   bits: null
   kl: null
   task_drop: null  # the share of key_value lookups that may be lost
-  task_samples: 8  # documents of lookups to score, and under task_drop as many to choose on; 0 for none
+  task_samples: 8  # documents of lookups to score, or under task_drop to choose on; 0 for none
   rivals: true     # also measure lossless compression, one transform across all layers, and these engine types
   presets:
     - policy=llamacpp policy.type_k=q8_0 policy.type_v=q8_0

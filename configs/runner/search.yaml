@@ -7,12 +7,12 @@ search:
   task_drop: null     # the share of key_value lookups that may be lost
   check_tasks: true   # give the winner a short recall check
   task_length: null   # of the lookups' prompts; by default data.window, and at least 512
-  task_samples: null  # prompts to choose on, and as many to score: 16 under task_drop, else 6
+  task_samples: null  # prompts for the recall check, by default 6; under task_drop those to choose on, by default 16
   context: null  # count bits at this length; by default at the scored positions, as bits_per_value does
   space: all     # or fixed (no entropy coding), llamacpp, vllm
-  gpu: null      # a card, such as h100 or apple: offer only the engines' flags that run on it
+  gpu: null      # a card, such as h100 or apple: offer the engines' flags that run on it; by default the portable ones
   ages: 2        # 1 never moves a token on to a second, coarser codec
-  margin: null   # the share kept back for unseen text: 0.08 of variable-rate bytes, or 0.1 of the loss
+  margin: null   # the share kept back for unseen text: 0.08 of variable-rate bytes, 0.1 of the KL, or 0.7 of the task drop
   evict: null    # a rule such as snapkv: also try keeping fewer tokens at more bits, and say whether that helps
   presets:       # the best of these is measured beside the winner
     - mode=m0 mode.bits=2

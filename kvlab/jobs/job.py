@@ -19,6 +19,7 @@ class Runner:
     ignores: ClassVar[tuple[str, ...]] = ()  # of the keys that every job has, those that do nothing here
     resumable: ClassVar[bool] = True  # whether a finished job is skipped on a rerun
     tabulated: ClassVar[bool] = True  # whether the run ends with the summary table, plots and a report
+    irreplaceable: ClassVar[str] = ""  # a file that it puts in `out`, without which the user's stored data is lost
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
         """Check the input without heavy work, and give hashes of all the files that the result depends on."""

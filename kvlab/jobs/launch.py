@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from kvlab.errors import InputError, JobError, explained, require
-from kvlab.files.disk import remove
+from kvlab.files.disk import hash_file, remove
 from kvlab.jobs.execute import JobStatus, deliver, execute, fail, inspect, job_name, skip
 from kvlab.jobs.job import Job
 from kvlab.jobs.launchers import Launcher, Needs
@@ -37,9 +37,32 @@ def launch(jobs: Sequence[Job], shared: Shared, launcher: Launcher | None) -> li
             records.append(inspect(job, shared))
         if launcher is None or not launcher.remote:
             job.settings.backend.resolve()
+    _check_irreplaceable(jobs, records, launcher)
     statuses = _Sweep(jobs, records, shared, launcher).run() if launcher else _run_here(jobs, records, shared)
     deliver(jobs[0].settings.out, statuses)
     return statuses
+
+
+def _check_irreplaceable(jobs: Sequence[Job], records: list[dict[str, Any]], launcher: Launcher | None) -> None:
+    """Refuse to put another file in the place of an irreplaceable one. Of a sweep's jobs, the last one's file wins."""
+    writers = {job.runner.irreplaceable: (job, record) for job, record in zip(jobs, records, strict=True)}
+    for name, (job, record) in writers.items():
+        out = job.settings.out
+        if name and (out / name).is_file() and not job.metadata.force:
+            landed = _landed_as(job, record, launcher)
+            require(
+                landed and hash_file(out / "jobs" / landed / name) == hash_file(out / name),
+                f"{out / name} is from another run, and what was packed with it opens with no other. Choose another "
+                "out=, or add force=true to replace it.",
+            )
+
+
+def _landed_as(job: Job, record: dict[str, Any], launcher: Launcher | None) -> str | None:
+    """The name under which a job has finished. A cluster's devices are unknown here, so any of them will do."""
+    if launcher and launcher.remote:
+        return finished_as(job.settings.out, job.metadata.settings_hash, record["inputs"])
+    name = job_name(record, job.settings.backend.describe())
+    return name if finished(job.settings.out, name) else None
 
 
 def _run_here(jobs: Sequence[Job], records: list[dict[str, Any]], shared: Shared) -> list[JobStatus]:
@@ -75,7 +98,7 @@ class _Sweep:
         groups: dict[Needs, list[int]] = {}
         check_writable(self.out, "logs")
         for number, job in _by_model(self.jobs):
-            needs, name = self._needs(job.settings.backend), self._landed_as(number)
+            needs, name = self._needs(job.settings.backend), _landed_as(job, self.records[number], self.launcher)
             if name and job.may_skip:
                 self._note(number, skip(job, name))
             else:
@@ -103,14 +126,6 @@ class _Sweep:
         require(":" not in backend.device, "The launcher picks each job's GPU. Use backend.device=cuda.")
         found = not self.launcher.remote and backend.resolve().type == "cuda"
         return Needs(max(backend.gpus, int(found)), backend.threads)
-
-    def _landed_as(self, number: int) -> str | None:
-        """The name under which a job has finished. A cluster's devices are unknown here, so any of them will do."""
-        record = self.records[number]
-        if self.launcher.remote:
-            return finished_as(self.out, self.jobs[number].metadata.settings_hash, record["inputs"])
-        name = job_name(record, self.jobs[number].settings.backend.describe())
-        return name if finished(self.out, name) else None
 
     def _width(self, needs: Needs, numbers: Sequence[int]) -> int:
         """How many of these jobs this machine has the cores and the memory to run at once."""
@@ -155,7 +170,7 @@ class _Sweep:
     def _record_crash(self, number: int, cause: BaseException | None) -> JobStatus:
         """Write a `failed` row for a job that could not write its own."""
         job, backend = self.jobs[number], self.jobs[number].settings.backend
-        if job.may_skip and (name := self._landed_as(number)):
+        if job.may_skip and (name := _landed_as(job, self.records[number], self.launcher)):
             return replace(skip(job, name), status="ok")  # it finished, and only its status was lost
         if isinstance(cause, InputError | JobError):
             error: Exception = cause

@@ -16,6 +16,7 @@ from kvlab.models.configs import context_length
 from kvlab.policies.plan import Plan
 from kvlab.policies.registry import exact_plan
 from kvlab.results.answers import summarize_answers
+from kvlab.results.verdict import contexts_to_keep
 from kvlab.tasks import needles
 
 _DEPTHS = (0.1, 0.5, 0.9)
@@ -23,6 +24,9 @@ _TOKENS_A_LOOKUP, _MOST_LOOKUPS = 128, 12  # at each depth
 _FEWEST_FOUND = 0.3
 _SHORTEST, MOST_SAMPLES = 512, 2000
 _LONGER = "Raise search.task_length, or for a prefix data.window."
+# Under a budget of task drop, half of the limit is left to the contexts that the check does not draw. The choice keeps
+# back more than that half, so that a policy which is as good as it looked gets `keeps`.
+_SPARE_CONTEXTS, DROP_MARGIN = 2, 0.7
 
 Use = Literal["choosing", "scored"]
 
@@ -38,6 +42,15 @@ class Recall:
     def usual(cls, context: Context, samples: int) -> "Recall":
         length = max(context.settings.data.window, _SHORTEST)
         return cls(min(length, context_length(context.config) or length), samples)
+
+    def to_settle(self, limit: float | None) -> "Recall":
+        """With enough prompts to show that a policy loses at most `limit`, if there is one."""
+        needed = _SPARE_CONTEXTS * contexts_to_keep(limit) if limit else 0
+        require(
+            needed <= MOST_SAMPLES,
+            f"A task_drop of {limit} takes {needed} prompts to check, and the limit is {MOST_SAMPLES}. Raise it.",
+        )
+        return replace(self, samples=max(self.samples, needed))
 
     def prompts(self, context: Context, use: Use) -> list[needles.Prompt]:
         lookups, seed = min(max(self.length // _TOKENS_A_LOOKUP, 1), _MOST_LOOKUPS), context.settings.calibration.seed

@@ -24,7 +24,8 @@ from kvlab.policies.policy import Policy
 from kvlab.policies.registry import policy_spec
 from kvlab.prefix.fit import Sample
 from kvlab.results.answers import summarize_answers
-from kvlab.search.prefix import BUDGETS, fit_to_budget
+from kvlab.search.budget import Target
+from kvlab.search.prefix import fit_to_budget
 from kvlab.search.steps import find_step
 from kvlab.search.study import check_split, split_windows
 
@@ -38,6 +39,7 @@ class PrefixRunner(Runner):
     name = "prefix"
     uses = ("model", "data", "calibration")
     ignores = ("backend.batch_size", "data.score_from")
+    irreplaceable = "prefix.safetensors"
 
     bits: Annotated[Positive, Field(le=16)] | None = None
     kl: Positive | None = None
@@ -62,32 +64,32 @@ class PrefixRunner(Runner):
         if not self.rivals:
             context.settings.refuse("prefix.presets", "with prefix.rivals=false")
         if self.task_samples:
-            replace(self._recall(context), samples=1).prompts(context, "scored")
+            replace(self._recall(context).to_settle(self.task_drop), samples=1).prompts(context, "scored")
         presets = hash_json([policy_spec(policy) for policy in self.presets])
         return hashes | {"calibration_text": corpus_hash(corpus), "presets": presets}
 
     def run(self, context: Context) -> Sequence[Outcome]:
-        context, (name, limit) = self._calibrating(context), self._budget
+        context, target = self._calibrating(context), Target(self.bits, self.kl, self.task_drop)
+        (name, limit), recall = target.budget, self._recall(context)
         context.model.check_head()
         check_going_on(context.model)
         if self.task_drop:
-            self._recall(context).check_model(context)
+            recall.check_model(context)
         corpus, settings = context.calibration_corpus, context.settings
         prefixes = Prefixes(context)
         fitting, checking = ([Trial.of_text(window) for window in part] for part in split_windows(corpus))
         samples = prefixes.samples(fitting, settings.calibration.seed, bool(settings.calibration.mix))
-        tables = fit_to_budget(context, samples, checking, self._recall(context), name, limit)
-        tables.save(path := context.scratch / "prefix.safetensors")
+        tables = fit_to_budget(context, samples, checking, recall, name, limit)
+        tables.save(path := context.scratch / self.irreplaceable)
         codec = prefixes.method(tables)
-        own = self._measure(context, prefixes, codec, tables.nbytes)
+        own = self._measure(context, prefixes, codec, tables.nbytes, recall.to_settle(self.task_drop))
         bits, remarks, rivals = own.summary["bits_per_value"], list(own.summary["remarks"]), []
-        measured = bits if name == "bits" else own.summary[name]
-        if measured > limit:
-            remarks.append(f"prefix.{name}={limit:g} is missed on the scored text, at {measured:.4g}. {_NEARER}")
+        miss = target.miss(own.summary, bits, fixed_rate=False)
+        missed = f"The codec misses prefix.{name}={limit:g}: on the scored text {miss}. {_NEARER}"
         for label, method, size in self._rivals(context, prefixes, samples, checking, bits, remarks):
-            rival = self._measure(context, prefixes, method, size)
+            rival = self._measure(context, prefixes, method, size, recall)
             rivals.append(replace(rival, summary={**rival.summary, "label": f"{label} (beside {name}={limit:g})"}))
-        row = {**own.summary, "budget_met": measured <= limit, "remarks": remarks}
+        row = {**own.summary, "budget_met": not miss, "remarks": remarks}
         row["predicted_bits"] = prefixes.bits(codec, checking)
         text = (
             f"Packed prefixes take {bits:.3g} bits a value, {16 / bits:.0f} times fewer than 16. One packs in "
@@ -95,11 +97,7 @@ class PrefixRunner(Runner):
             f"{row['prefill_seconds']:.2g} s.\nThe codec takes {tables.nbytes / 1e6:.3g} MB, once. "
             "Use it with kvlab.PrefixCodec.load on prefix.safetensors, in the result folder."
         )
-        return [Outcome(row, own.tables, {path.name: path}, text), *rivals]
-
-    @property
-    def _budget(self) -> tuple[str, float]:
-        return next((name, limit) for name in BUDGETS if (limit := getattr(self, name)))
+        return [Outcome(row, own.tables, {path.name: path}, text, missed if miss else target.lost_recall(row)), *rivals]
 
     def _calibrating(self, context: Context) -> Context:
         return context.with_mix(window=context.settings.data.window)
@@ -133,7 +131,9 @@ class PrefixRunner(Runner):
             step = find_step(lambda step: prefixes.bits(components.method(step), checking[:2]), bits, 1, -1, 0.05, 8)
             yield "one transform across all layers", components.method(step), components.nbytes
 
-    def _measure(self, context: Context, prefixes: Prefixes, method: Method, table_bytes: int) -> Outcome:
+    def _measure(
+        self, context: Context, prefixes: Prefixes, method: Method, table_bytes: int, recall: Recall
+    ) -> Outcome:
         corpus, protocol = context.corpus, protocol_columns(context)
         sizes, drift = prefixes.measure(method, [Trial.of_text(window) for window in corpus.windows])
         # A stored prefix errs as a whole, so intervals resample whole windows.
@@ -146,9 +146,10 @@ class PrefixRunner(Runner):
         )
         tables = {"tokens": token_table(drift, context.tokenizer), "prefixes": sizes}
         if self.task_samples:
-            sizes, tables["tasks"] = prefixes.lookups(method, self._recall(context).prompts(context, "scored"))
+            sizes, tables["tasks"] = prefixes.lookups(method, recall.prompts(context, "scored"))
             scores = summarize_answers(tables["tasks"])
             summary |= scores | {"task_bits": _bits(sizes), "remarks": summary["remarks"] + scores["remarks"]}
+            summary["task_limit"] = self.task_drop
         return Outcome(summary, tables)
 
 

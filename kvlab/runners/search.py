@@ -18,7 +18,7 @@ from kvlab.measure.calibration import check_user_codecs
 from kvlab.measure.context import Context, corpus_hash
 from kvlab.measure.outcome import Outcome
 from kvlab.measure.progress import Timeline
-from kvlab.measure.recall import MOST_SAMPLES, Recall
+from kvlab.measure.recall import DROP_MARGIN, MOST_SAMPLES, Recall
 from kvlab.models.linears import fixed_weights
 from kvlab.options import Count, Positive
 from kvlab.policies.basic import NoPolicy
@@ -31,7 +31,7 @@ from kvlab.search.budget import BitCounter, Target
 from kvlab.search.evicting import eviction_verdict
 from kvlab.search.scorer import Scorer
 from kvlab.search.selector import Selector
-from kvlab.search.space import ENGINES, Space, for_checkpoint
+from kvlab.search.space import ENGINES, Space, engine_policies, for_checkpoint
 from kvlab.search.study import Study, check_split, split_windows
 from kvlab.search.summary import entry_table
 from kvlab.tasks.needles import MAX_LENGTH
@@ -62,7 +62,7 @@ class Search(Runner):
     task_length: Annotated[Count, Field(le=MAX_LENGTH)] | None = None  # by default data.window, and at least 512
     task_samples: Annotated[Count, Field(le=MOST_SAMPLES)] | None = None
     evict: Eviction | None = None  # a rule that designs may use, at whatever `keep` serves best
-    gpu: str | None = None  # offer only the engines' flags that run on this card
+    gpu: str | None = None  # offer only the engines' flags that run on this card; by default the portable ones
 
     def __post_init__(self) -> None:
         if self.gpu is not None:
@@ -86,11 +86,11 @@ class Search(Runner):
         )
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
-        context = self._mixing(context)
+        context = context.with_mix()
         hashes, corpus = context.input_hashes(), context.calibration_corpus
         if self._needs_recall:
             context.check_length(self._recall(context).length, "search.task_length")
-            replace(self._recall(context), samples=1).prompts(context, "scored")
+            replace(self._recall(context).to_settle(self.task_drop), samples=1).prompts(context, "scored")
         require("logits" in context.settings.measures, "A search is judged by KL. Add logits to measures.")
         check_split(corpus, "A search")
         require(
@@ -106,15 +106,15 @@ class Search(Runner):
         if self.space in ENGINES:
             context.settings.refuse("search.ages", f"with {self.space}")
             require(
-                ENGINES[self.space](context.planned_layout, self.gpu),
-                f"kvlab knows no cache of {self.space} that can hold this model{f' on {self.gpu}' * bool(self.gpu)}. "
-                "Use search.space=fixed or all.",
+                engine_policies(self.space, context.planned_layout, self.gpu),
+                f"kvlab knows no cache of {self.space} that can hold this model on {self.gpu or 'every platform'}. "
+                "Try another search.gpu, or use search.space=fixed or all.",
             )
         presets = hash_json([policy_spec(policy) for policy in self.presets])
         return hashes | {"calibration_text": corpus_hash(corpus), "presets": presets}
 
     def run(self, context: Context) -> Sequence[Outcome]:
-        context = self._mixing(context)
+        context = context.with_mix()
         if self.task_drop is not None:
             self._recall(context).check_model(context)
         for policy in for_checkpoint(context, self.presets):
@@ -147,8 +147,8 @@ class Search(Runner):
     def _steps(self, context: Context) -> tuple[dict[str, int], dict[str, int]]:
         """A guess at the steps of choosing a policy, and those of measuring it and its rivals."""
         scored, checking = len(context.corpus.windows), len(split_windows(context.calibration_corpus)[1])
-        prompts = self._recall(context).samples * self.check_tasks
-        deciding = prompts if self.task_drop else 0
+        prompts = self._recall(context).to_settle(self.task_drop).samples * self.check_tasks
+        deciding = self._recall(context).samples if self.task_drop else 0
         trials = (_BITS_TRIALS if self.bits else _LOSS_TRIALS) * (checking + deciding)
         return (
             {"pricing": 2 * len(context.layout.cached), "capturing": deciding, "logits": trials},
@@ -161,16 +161,13 @@ class Search(Runner):
 
     @property
     def _aim(self) -> Target:
-        share = 1 - (_KL_MARGIN if self.margin is None else self.margin)
+        share = 1 - ((DROP_MARGIN if self.task_drop else _KL_MARGIN) if self.margin is None else self.margin)
         return Target(self.bits, self.kl and self.kl * share, self.task_drop and self.task_drop * share)
 
     @property
     def _needs_recall(self) -> bool:
         """Whether lookups were asked for, and are not only the default check."""
         return any((self.task_drop, self.task_length, self.task_samples))
-
-    def _mixing(self, context: Context) -> Context:
-        return context if self.task_drop is None else context.with_mix()
 
     def _recall(self, context: Context) -> Recall:
         usual = Recall.usual(context, self.task_samples or (_BUDGET_SAMPLES if self.task_drop else _CHECK_SAMPLES))

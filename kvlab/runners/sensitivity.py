@@ -64,7 +64,8 @@ class Sensitivity(Runner):
             "No scored query reads a stored token. Use a longer window, or lower sensitivity.recent or its page_size.",
         )
         if any(map(calibrated_stages, plans)):
-            return hashes | {"calibration_text": corpus_hash(context.calibration_corpus)}
+            corpora = (context.for_tables(plan).calibration_corpus for plan in plans if calibrated_stages(plan))
+            return hashes | {"calibration_text": sorted(set(map(corpus_hash, corpora)))}
         settings.refuse("calibration.*", "here, as no codec fits tables")
         return hashes
 

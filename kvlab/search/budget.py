@@ -1,8 +1,9 @@
 """What a search aims for, and how it counts bits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
@@ -12,6 +13,9 @@ from kvlab.eviction.rule import Eviction
 from kvlab.layout import Layer, Layout
 from kvlab.policies.plan import HeadGroup
 from kvlab.policies.schedule import Schedule
+from kvlab.results.verdict import judge
+
+_VARIABLE_RATE_SLACK = 0.03  # the share by which entropy-coded sizes may pass a budget on the scored text
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,22 @@ class Target:
     def rank(self, bits: float, loss: float) -> tuple[float, ...]:
         """Less is better: all that meet the target come first, then the nearest."""
         return (self.excess(bits, loss), *((round(bits, 6), loss) if self.bits is None else (loss, bits)))
+
+    def miss(self, row: Mapping[str, Any], bits: float, fixed_rate: bool) -> str:
+        """How a result misses the target, given its summary `row` and `bits` on the scored text. Empty if it is met."""
+        if self.bits is not None:
+            allowed = bits if fixed_rate else bits / (1 + _VARIABLE_RATE_SLACK)
+            return f"it takes {bits:.4g} bits a value" if self.excess_bits(allowed) else ""
+        if self.kl is not None:
+            return "" if row["kl"] <= self.kl else f"its KL is {row['kl']:.4g}"
+        verdict = judge(row, self.task_drop)
+        return "" if verdict.name == "keeps" else f"its verdict is '{verdict.name}', as {verdict.reason}"
+
+    def lost_recall(self, row: Mapping[str, Any]) -> str:
+        """A sentence if a result that had no budget of task drop is shown to lose lookups."""
+        verdict = judge(row)
+        lost = self.task_drop is None and verdict.name == "loses"
+        return f"The result fails its recall check: {verdict.reason}. Allow it more bits." if lost else ""
 
 
 @dataclass(frozen=True, eq=False)

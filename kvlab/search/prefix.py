@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kvlab.measure.context import Context
 from kvlab.measure.prefixes import Prefixes, Trial
-from kvlab.measure.recall import Recall, choosing_loss
+from kvlab.measure.recall import DROP_MARGIN, Recall, choosing_loss
 from kvlab.models.prefixes import origin_of
 from kvlab.prefix.codec import Tables
 from kvlab.prefix.fit import Sample, fit
@@ -12,7 +12,7 @@ from kvlab.search.steps import find_step
 
 _FIRST_STEP, _ROUGH_SAMPLES = 0.5, 3
 # For a budget: the share kept back for other text, how it moves with the step, and how near to it is near enough.
-BUDGETS = {"bits": (0.02, -1.0, 0.02), "kl": (0.1, 1.7, 0.1), "task_drop": (0.1, 1.7, 0.3)}
+BUDGETS = {"bits": (0.02, -1.0, 0.02), "kl": (0.1, 1.7, 0.1), "task_drop": (DROP_MARGIN, 1.7, 0.3)}
 
 
 def fit_to_budget(

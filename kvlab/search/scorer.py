@@ -46,27 +46,28 @@ class Scorer:
             if name not in seen:
                 seen[name] = evaluate(context, entry.plan, context.settings.measures, self.length, drifts[name])
                 if self.recall is not None and (self.target.task_drop is not None or role == "found"):
-                    seen[name] = self._with_recall(context, self.recall, entry.plan, seen[name])
+                    recall = self.recall.to_settle(self.target.task_drop) if role == "found" else self.recall
+                    seen[name] = self._with_recall(context, recall, entry.plan, seen[name])
             own = dict(seen[name].summary)
             own["budget_bits"] = own.pop("context_bits", own["bits_per_value"])
             own |= {"role": role, "predicted_bits": entry.bits, "predicted_kl": entry.estimated_kl}
-            excess = self.target.excess(own["budget_bits"], own["task_drop" if self.target.task_drop else "kl"])
-            own |= {"held_out_kl": entry.held_out_kl, "budget_met": not excess}
-            own |= {"held_out_drop": entry.held_out_drop} if self.target.task_drop else {}
+            own |= {"held_out_kl": entry.held_out_kl, "budget_met": not self._miss(entry, own)}
+            if self.target.task_drop:
+                own |= {"held_out_drop": entry.held_out_drop, "task_limit": self.target.task_drop}
             if role != "found":
                 own["label"] = f"{name} (best {role} for {budget})"
             outcomes[role] = replace(seen[name], summary=own)
 
         found, plan = outcomes["found"], shown["found"].plan
-        verdict = said + self._verdict(shown["found"], found.summary)
         files = save_policy(
             plan, context.scratch / "policy.yaml", context.model_hash, context.calibration_corpus.text_hash
         )
         first = Outcome(
-            {**found.summary, "remarks": [*found.summary["remarks"], *verdict]},
+            {**found.summary, "remarks": [*found.summary["remarks"], *said]},
             {**found.tables, "search": table},
             {path.name: path for path in files},
-            "\n".join([f"Search for {budget}", comparison(outcomes), *verdict, *notes(outcomes, shown)]),
+            "\n".join([f"Search for {budget}", comparison(outcomes), *said, *notes(outcomes, shown)]),
+            self._shortfall(shown["found"], found.summary),
         )
         # A rival that is the winner itself has its line in the text, but no second row.
         return [first, *(outcomes[role] for role, entry in shown.items() if entry.plan.policy != plan.policy)]
@@ -83,17 +84,20 @@ class Scorer:
             outcome, summary=summary, tables={**outcome.tables, **({} if table is None else {"tasks": table})}
         )
 
-    def _verdict(self, winner: Entry, row: Mapping[str, Any]) -> list[str]:
-        if row["budget_met"]:
-            return []
-        what, limit = self.target.budget
-        wanted, measured = f"search.{what}={limit:g}", row["budget_bits" if what == "bits" else what]
+    def _miss(self, entry: Entry, row: Mapping[str, Any]) -> str:
+        fixed_rate = all(stage.codec.traits.fixed_rate for _, stage in entry.plan.stages())
+        return self.target.miss(row, row["budget_bits"], fixed_rate)
+
+    def _shortfall(self, winner: Entry, row: Mapping[str, Any]) -> str:
+        if not (miss := self._miss(winner, row)):
+            return self.target.lost_recall(row)
+        wanted = "search.{}={:g}".format(*self.target.budget)
         if winner.rank(self.target)[0]:
-            return [f"{wanted} cannot be met in space={self.space}. The nearest is this policy, at {measured:.4g}."]
-        fix = "Raise search.margin" + (
-            " or search.task_samples." if self.target.task_drop else ", or calibrate on text more like it."
+            return f"{wanted} cannot be met in space={self.space}. The nearest policy was written, and {miss}."
+        fix = "raise search.task_samples" if self.target.task_drop else "calibrate on text more like it"
+        return (
+            f"The winner meets {wanted} in calibration, but on the scored text {miss}. Raise search.margin, or {fix}."
         )
-        return [f"{wanted} is met on the calibration text but missed on the scored text, at {measured:.4g}. {fix}"]
 
 
 def _drifts(context: Context, plans: Sequence[Plan]) -> list[tuple[pd.DataFrame, Ledger]]:

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 
 from kvlab.errors import InputError
 from kvlab.eviction.rule import Eviction
+from kvlab.layout import Layout
 from kvlab.measure.context import Context
 from kvlab.policies.engines import llamacpp, vllm
+from kvlab.policies.engines.hardware import card
+from kvlab.policies.engines.preset import Preset
 from kvlab.policies.plan import Plan
 from kvlab.policies.policy import Policy
 from kvlab.search.budget import Target
@@ -18,6 +21,7 @@ from kvlab.search.menu import candidates, entropy_codecs, fixed_codecs, screen
 from kvlab.search.selector import Entry, Selector
 
 ENGINES = {"llamacpp": llamacpp.candidates, "vllm": vllm.candidates}
+_USUAL_CARDS = {"cuda": "h100", "metal": "apple", "cpu": "cpu"}  # one for each platform
 
 Fields = dict[str, list[Entry]]  # by role, best first
 
@@ -36,7 +40,7 @@ class Space:
         """The winner, and all that were considered."""
         aim, fields = self.aim, Fields()
         layout = selector.pricer.layout
-        offers = (policy for offer in ENGINES.values() for policy in offer(layout, self.gpu))
+        offers = (policy for engine in ENGINES for policy in engine_policies(engine, layout, self.gpu))
         engines = selector.enter(policy for policy in for_checkpoint(context, offers) if policy.engine(layout))
         if self.name in ENGINES:
             engines = [entry for entry in engines if entry.plan.policy.type == self.name]
@@ -69,6 +73,18 @@ class Space:
             ages = len(best.plan.policy.ages("K")) if (best := _best([entries], self.aim)) else 1
             entries += evicting_designs(selector, menu, self.evict, ages, self.aim)
         return sorted(entries, key=lambda entry: (not entry.tried, entry.rank(self.aim)))
+
+
+def engine_policies(engine: str, layout: Layout, gpu: str | None) -> list[Policy]:
+    """The cache types that `engine` runs on `gpu`. Without a card, those that it runs well on each of its platforms."""
+
+    def portable(policy: Policy) -> bool:
+        assert isinstance(policy, Preset)
+        case = policy.case(layout)
+        cards = [card(_USUAL_CARDS[platform]) for platform in case.support.platforms]
+        return not any(fact.refuses or fact.slow for usual in cards for fact in case.facts(usual))
+
+    return [policy for policy in ENGINES[engine](layout, gpu) if gpu or portable(policy)]
 
 
 def _best(fields: Iterable[Sequence[Entry]], target: Target) -> Entry | None:

@@ -7,6 +7,7 @@ import pandas as pd
 from kvlab.measure.outcome import Outcome, schedule_text
 from kvlab.policies.engines.preset import Preset
 from kvlab.policies.plan import Plan
+from kvlab.results.verdict import judge
 from kvlab.search.selector import Entry
 
 
@@ -38,7 +39,7 @@ def comparison(outcomes: Mapping[str, Outcome]) -> str:
     if "held_out_drop" in rows:
         columns |= {"held_out_drop": "task drop: held out", "task_drop": "measured"}
     rows["role"] = [role if role == "found" else f"best {role}" for role in outcomes]
-    rows["budget_met"] = rows["budget_met"].map({True: "within", False: "over"})
+    rows["budget_met"] = rows["budget_met"].map({True: "met", False: "not met"})
     header = ["", "policy", *columns.values(), "budget"]
     shown = rows[["role", "policy", *columns, "budget_met"]]
     return shown.to_string(index=False, header=header, na_rep="", float_format="{:.4g}".format)
@@ -51,15 +52,16 @@ def _hardware(plan: Plan) -> list[str]:
     case = policy.case(plan.layout)
     if policy.card:
         return [f"These flags are for {policy.gpu}.", *case.remarks(policy.card)]
-    return [*case.limits(), "No card was named. search.gpu=NAME keeps to the flags that run on one."]
+    return [*case.limits(), "No card was named, so only portable types were tried. See search.gpu."]
 
 
 def notes(outcomes: Mapping[str, Outcome], shown: Mapping[str, Entry]) -> list[str]:
     found, notes = outcomes["found"].summary, []
     if "task_score" in found:
+        verdict = judge(found)
         notes.append(
             f"Recall: it finds {found['task_score']:.1%} of {found['task_answers']} lookups, and the unquantized model "
-            f"{found['task_score_ref']:.1%}."
+            f"{found['task_score_ref']:.1%}. The verdict is '{verdict.name}': {verdict.reason}."
         )
     if not found["runs_on"]:
         tables = f" Its tables take {found['table_bytes'] / 1e6:.3g} MB, once." if found["table_bytes"] else ""

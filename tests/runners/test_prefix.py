@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import pytest
 import torch
 
@@ -29,7 +31,7 @@ def test_the_figures_are_those_of_the_written_codec_beside_its_rivals(tmp_path):
     own = rows.loc["own"]
     assert own[["bits_per_value", "kl"]].tolist() == pytest.approx([sum(sizes) / 2, sum(kls) / 2], rel=0.01)
     assert 1.9 < own["predicted_bits"] <= 2
-    assert (own["task_answers"], own["budget_met"]) == (12, own["bits_per_value"] <= 2)
+    assert (own["task_answers"], own["budget_met"]) == (12, True)
     rivals = rows.drop("own").rename(lambda label: label.partition(" (")[0].rpartition("=")[2])
     with_ids = 32 / (sum(x.numel() for x in held(exact)) / 159)
     assert rivals.loc[["q8_0", "q4_0", "fp8"], "bits_per_value"].tolist() == pytest.approx(
@@ -42,16 +44,33 @@ def test_the_figures_are_those_of_the_written_codec_beside_its_rivals(tmp_path):
     assert own["kl"] < rivals.loc["one transform across all layers", "kl"]
 
 
-def test_a_budget_of_kl_is_about_met_on_a_sliding_model(tmp_path):
+def test_a_budget_of_kl_is_about_met_on_a_sliding_model_and_only_force_replaces_the_codec(tmp_path):
     options = ("prefix.kl=0.01", "prefix.task_samples=0", "prefix.presets=[]", "calibration.mix=false")
     own = kvlab.run(*SMALL, "model.family=gemma3", *options, f"out={tmp_path}").summary.dropna(subset="budget_met")
     assert own["kl"].item() == pytest.approx(0.01, rel=0.6)
     assert "One transform across all layers is left out" in own["remarks"].item()
 
+    codec = (tmp_path / "prefix.safetensors").read_bytes()
+    kvlab.run(*SMALL, "model.family=gemma3", *options, f"out={tmp_path}")  # the same job is no second fit
+    second = (
+        *SMALL,
+        "prefix.kl=0.1",
+        "prefix.task_samples=0",
+        "prefix.rivals=false",
+        "calibration.mix=false",
+        f"out={tmp_path}",
+    )
+    with pytest.raises(kvlab.InputError, match="is from another run"):
+        kvlab.run(*second)
+    assert (tmp_path / "prefix.safetensors").read_bytes() == codec
+    with suppress(kvlab.JobError):  # whether it keeps its budget plays no part here
+        kvlab.run(*second, "force=true")
+    assert (tmp_path / "prefix.safetensors").read_bytes() != codec
+
 
 def test_a_budget_of_task_drop_sets_the_step_on_lookups_that_are_not_scored(tmp_path, monkeypatch):
     """A tiny model finds no lookups, so the size of what was packed stands in for their loss."""
-    options = (*SMALL, "prefix.task_drop=0.1", "prefix.task_samples=1", "prefix.rivals=false", f"out={tmp_path}")
+    options = (*SMALL, "prefix.task_drop=0.3", "prefix.task_samples=1", "prefix.rivals=false", f"out={tmp_path}")
     with pytest.raises(kvlab.InputError, match="finds only 0% of lookups"):
         kvlab.run(*options)
     asked, lookups = [], Prefixes.lookups
@@ -64,7 +83,9 @@ def test_a_budget_of_task_drop_sets_the_step_on_lookups_that_are_not_scored(tmp_
     monkeypatch.setattr("kvlab.measure.recall._FEWEST_FOUND", 0)
     monkeypatch.setattr(Prefixes, "lookups", noting)
     monkeypatch.setattr("kvlab.search.prefix.choosing_loss", lambda table: asked[-1][1])
-    kvlab.run(*options)
+    with pytest.raises(kvlab.JobError, match="verdict is 'unsettled', as the unquantized model scores only 0"):
+        kvlab.run(*options)
+    assert kvlab.load(tmp_path).summary[["task_contexts", "budget_met"]].to_numpy().tolist() == [[18, False]]
     *choosing, (scored, _) = asked
     assert scored not in [ids for ids, _ in choosing]
     assert 0.06 < choosing[-1][1] <= 0.09

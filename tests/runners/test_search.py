@@ -11,8 +11,10 @@ from kvlab.config.sweep import expand
 from kvlab.data.public import builtin_text
 from kvlab.files.yaml import read_yaml
 from kvlab.measure import recall
+from kvlab.models.configs import layout_from_config
 from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 from kvlab.policies.basic import UniformPolicy
+from kvlab.search.space import engine_policies
 from tests.models.oracle import step
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -43,7 +45,6 @@ def found(tmp_path_factory):
         "llamacpp": "search.bits=7 search.space=llamacpp",
         "vllm": "search.kl=0.01 search.space=vllm",
         "unreachable": "search.bits=2 search.space=llamacpp",
-        "optimistic": "search.bits=3 search.margin=0",
     }
     searches = {name: own + f" {UNCHECKED}" * (name != "all") for name, own in searches.items()}
     folder = tmp_path_factory.mktemp("search")
@@ -52,7 +53,9 @@ def found(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setattr("kvlab.cli.session.publish", lambda out: [out / "report.html"])
-        return kvlab.run("+experiment=searches", *SEARCH, f"out={folder / 'out'}")
+        with pytest.raises(kvlab.JobError, match=r"unreachable: search.bits=2 cannot be met"):
+            kvlab.run("+experiment=searches", *SEARCH, f"out={folder / 'out'}")
+    return kvlab.load(folder / "out")
 
 
 def policy_file(results, label):
@@ -126,28 +129,20 @@ def test_an_engines_space_gives_its_flags(found, space, engine, flag):
     assert f"type: {space}" in policy_file(found, space).read_text()
 
 
-def test_flags_suit_the_card_that_is_named_and_otherwise_say_where_they_fail(found):
+def test_flags_suit_the_card_that_is_named_and_are_otherwise_portable(found):
     own, _, text = rows(found, "unreachable")
-    assert "iq4_nl" in own["engine_flags"]
-    assert "On NVIDIA cards and apple, llama.cpp does not run" in text and "No card was named" in text
-    own, _, text = rows(found, "apple")
-    assert own["engine_flags"] == "-ctk q4_0 -ctv q4_0 -fa on"
-    assert "These flags are for apple." in text
+    assert own["engine_flags"] == "-ctk q4_0 -ctv q4_0 -fa on" and "No card was named" in text
+    assert "These flags are for apple." in rows(found, "apple")[2]
+    layout = layout_from_config(tiny_model().config)
+    portable, on_cpu = ({policy.type_k for policy in engine_policies("llamacpp", layout, gpu)} for gpu in (None, "cpu"))
+    assert {"q8_0", "q4_0"} <= portable and "iq4_nl" in on_cpu - portable
 
 
-def test_a_budget_out_of_reach_is_said_so_with_the_nearest(found):
-    own, _, text = rows(found, "unreachable")
-    assert own["bits_per_value"] == 4.5
-    assert not own["budget_met"]
-    assert "search.bits=2 cannot be met in space=llamacpp. The nearest is this policy, at 4.5." in text
-
-
-def test_a_budget_missed_on_unseen_text_is_said_so(found):
-    own, _, text = rows(found, "optimistic")
-    assert own["predicted_bits"] <= 3 < own["bits_per_value"]
-    assert not own["budget_met"]
-    assert "missed on the scored text" in text
-    assert "missed on the scored text" in own["remarks"]
+def test_a_budget_out_of_reach_fails_and_keeps_the_nearest_policy(found):
+    own = rows(found, "unreachable")[0]
+    assert (own["bits_per_value"], own["budget_met"], policy_file(found, "unreachable").is_file()) == (4.5, False, True)
+    assert own["shortfall"].endswith("space=llamacpp. The nearest policy was written, and it takes 4.5 bits a value.")
+    assert found.summary.query("budget_met == True")["shortfall"].isna().all()
 
 
 def test_the_scored_text_does_not_sway_the_search(found, tmp_path):
@@ -182,13 +177,13 @@ def test_a_model_that_finds_nothing_cannot_choose_by_lookups(tmp_path):
         kvlab.run(*SEARCH, "search.task_drop=0.02", f"out={tmp_path}")
 
 
-def test_a_task_drop_is_chosen_on_other_prompts_than_the_scored_and_with_the_mix(tmp_path, monkeypatch):
+def test_a_task_drop_is_chosen_on_other_prompts_than_the_scored(tmp_path, monkeypatch):
     """A random model finds nothing, so here a lookup counts as found if its answer's probability hardly moves."""
     asked, answer = [], recall.answer
 
     def rigged(context, ledger, prompts):
         table, drift = answer(context, ledger, prompts)
-        asked.append((prompts[0].window.ids.tolist(), context.calibration_corpus.mixed))
+        asked.append(prompts[0].window.ids.tolist())
         kept = (table["answer_logprob"] - table["answer_logprob_ref"]).abs() < 0.2
         return table.assign(score=kept.astype(float), score_ref=1.0), drift
 
@@ -197,11 +192,26 @@ def test_a_task_drop_is_chosen_on_other_prompts_than_the_scored_and_with_the_mix
     options = ("search.task_drop=0.3", "search.task_length=256", "search.task_samples=2", "search.ages=1")
     results = kvlab.run(*SEARCH, *options, f"out={tmp_path}")
     own, tried = results.summary.set_index("role").loc["found"], results.table("search").dropna(subset="held_out_drop")
-    assert own["predicted_bits"] == tried.query("held_out_drop <= 0.27")["predicted_bits"].min()
-    assert own["budget_met"] == (own["task_drop"] <= 0.3)
-    prompts, shown = [ids for ids, _ in asked], len(results.summary)
-    assert not any(scored in prompts[:-shown] for scored in prompts[-shown:])
-    assert {mixed for _, mixed in asked} == {3}
+    assert own["predicted_bits"] == tried.query("held_out_drop <= 0.09")["predicted_bits"].min()
+    assert own[["budget_met", "verdict", "task_limit", "task_contexts"]].tolist() == [True, "keeps", 0.3, 18]
+    shown = len(results.summary)
+    assert not any(scored in asked[:-shown] for scored in asked[-shown:])
+
+
+def test_a_search_uses_the_mix_and_fails_each_time_if_its_winner_loses_lookups(tmp_path, monkeypatch):
+    mixed, answer = set(), recall.answer
+
+    def losing(context, ledger, prompts):
+        mixed.add(context.calibration_corpus.mixed)
+        table, drift = answer(context, ledger, prompts)
+        return table.assign(score=0.8, score_ref=1.0, at_stake_ref=1.0), drift
+
+    monkeypatch.setattr(recall, "answer", losing)
+    options = "search.bits=5", "search.space=llamacpp", "search.presets=[]", "search.task_length=256", f"out={tmp_path}"
+    for _ in range(2):
+        with pytest.raises(kvlab.JobError, match="fails its recall check: it loses 20 points"):
+            kvlab.run(*SEARCH, *options)
+    assert mixed == {3} and (tmp_path / "policy.yaml").is_file()
 
 
 def test_the_shipped_presets_are_policies_of_different_names():
@@ -223,6 +233,7 @@ def test_the_shipped_presets_are_policies_of_different_names():
         (("search.task_drop=0.1", UNCHECKED), "leaves nothing"),
         (("search.task_drop=0.1", "search.task_length=64"), "Raise search.task_length"),
         (("search.bits=3", "search.task_length=40000"), "past the context"),
+        (("search.task_drop=0.001",), "takes 5990 prompts"),
         (("search.bits=0",), "above 0"),
         (("search.bits=3", "search.space=trt"), "one of all, fixed"),
         (("search.bits=3", "search.space=fixed", "search.margin=0.1"), "margin has no effect"),
