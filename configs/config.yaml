@@ -11,7 +11,7 @@ defaults:
 out: null       # the result folder; by default a new one under outputs/
 label: null     # the job's name in tables and plots
 method: null    # the curve that it lies on; by default its label, less the settings of its size
-force: false    # run finished jobs again
+force: false    # run finished jobs again, and fit their tables again
 trace: null     # measure this trace, with no model
 measures: [pages, attention, logits]
 prefill: stored # or exact: the tokens before the first scored one never read the cache

@@ -93,7 +93,6 @@ def make_job(
         command=command,
         config=relevant(composed.public),
         settings_hash=_settings_hash(relevant(config)),
-        force=convert(config.get("force", False), bool, "force"),
         named=bool(config.get("label")),
         method=str(config.get("method") or "").strip() or None,
     )

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kvlab.config.catalogue import options
@@ -16,7 +16,9 @@ from kvlab.files.disk import run_name
 from kvlab.files.yaml import read_yaml
 from kvlab.jobs.job import Job
 from kvlab.measure.context import Context, Shared
+from kvlab.measure.seeds import uses_calibration_seed
 from kvlab.options import convert
+from kvlab.policies.plan import make_plan
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,11 @@ Point = tuple[str, list[Setting], set[str]]  # a variant's name, one job's setti
 _OF_THE_SWEEP = ("out", "variants", "extra", "experiment")
 _OF_HYDRA = ("mode", "sweeper", "launcher", "job")
 _ANY_POLICY = ("sink", "page_size", "recent", "seal", "seed", "exact_k", "exact_v")
+# Keys that only some policies heed, each with the test of whether a job's does.
+_CALIBRATION: dict[str, Callable[[Context], bool]] = {
+    "calibration": lambda context: context.fits_tables,
+    "calibration.seed": lambda context: uses_calibration_seed(make_plan(context.policy, context.planned_layout)),
+}
 
 
 def expand(composer: Composer, arguments: Sequence[str], multirun: bool, shared: Shared | None = None) -> list[Job]:
@@ -78,9 +85,11 @@ def expand(composer: Composer, arguments: Sequence[str], multirun: bool, shared:
                 return make_job(composer, composed, settings, label, out, command)
 
     made = [job_of(*point) for point in points]
-    for index in _needless_calibration(made, shared or Shared()):
-        name, settings, varying = points[index]
-        made[index] = job_of(name, [each for each in settings if not each.key.startswith("calibration")], varying)
+    for key, heeds in _CALIBRATION.items():
+        for index in _needless(key, heeds, made, shared or Shared()):
+            name, settings, varying = points[index]
+            points[index] = name, [each for each in settings if not each.key.startswith(key)], varying
+            made[index] = job_of(*points[index])
     if experiments:
         _check_experiment(options("experiment")[experiments[0][0].value], first, made)
     jobs: dict[str, Job] = {}
@@ -129,12 +138,12 @@ def _without_idle_options(composer: Composer, points: list[Point]) -> list[Point
     ]
 
 
-def _needless_calibration(jobs: Sequence[Job], shared: Shared) -> list[int]:
-    """The jobs that fit no tables, if others do: `calibration.*` then has an effect, but on those others alone."""
+def _needless(key: str, heeds: Callable[[Context], bool], jobs: Sequence[Job], shared: Shared) -> list[int]:
+    """The jobs that ignore `key`, if others heed it: it then has an effect, but on those others alone."""
     idle = {
-        index: not Context(job.settings, shared).fits_tables
+        index: not heeds(Context(job.settings, shared))
         for index, job in enumerate(jobs)
-        if {"policy", "calibration"} <= {*job.runner.uses} and job.settings.was_given("calibration")
+        if {"policy", "calibration"} <= {*job.runner.uses} and job.settings.was_given(key)
     }
     return [] if all(idle.values()) else [index for index in idle if idle[index]]
 

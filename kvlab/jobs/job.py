@@ -39,7 +39,6 @@ class JobMetadata:
     command: str
     config: Mapping[str, Any]
     settings_hash: str  # of the config, less what cannot change a result
-    force: bool = False
     named: bool = False  # the user chose the label, so a finished job takes it too
     method: str | None = None  # if the user chose one, which a finished job takes too
 
@@ -54,4 +53,4 @@ class Job:
 
     @property
     def may_skip(self) -> bool:
-        return self.runner.resumable and not self.metadata.force
+        return self.runner.resumable and not self.settings.force

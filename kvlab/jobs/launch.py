@@ -48,7 +48,7 @@ def _check_irreplaceable(jobs: Sequence[Job], records: list[dict[str, Any]], lau
     writers = {job.runner.irreplaceable: (job, record) for job, record in zip(jobs, records, strict=True)}
     for name, (job, record) in writers.items():
         out = job.settings.out
-        if name and (out / name).is_file() and not job.metadata.force:
+        if name and (out / name).is_file() and not job.settings.force:
             landed = _landed_as(job, record, launcher)
             require(
                 landed and hash_file(out / "jobs" / landed / name) == hash_file(out / name),

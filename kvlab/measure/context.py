@@ -19,6 +19,7 @@ from kvlab.data.windows import Corpus
 from kvlab.errors import require
 from kvlab.files.disk import hash_file, hash_json
 from kvlab.layout import Layout
+from kvlab.measure.seeds import check_calibration_seed
 from kvlab.measure.settings import Settings
 from kvlab.models.configs import context_length, layout_from_config
 from kvlab.models.model import Model
@@ -214,6 +215,7 @@ class Context:
         )
         if not fits:
             self.settings.refuse("calibration.*", "here, as this policy fits no tables")
+        check_calibration_seed(self.settings, [plan])
         if plan.policy.tables is not None:
             require(calibrated_stages(plan), "policy.tables has no effect, as no codec here is calibrated. Remove it.")
             self.with_saved_tables(plan, scored_hash)

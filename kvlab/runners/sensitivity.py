@@ -22,6 +22,7 @@ from kvlab.measure.outcome import Outcome, protocol_columns, schedule_text
 from kvlab.measure.progress import progress
 from kvlab.measure.reference import reference_trace
 from kvlab.measure.remarks import text_remarks
+from kvlab.measure.seeds import check_calibration_seed
 from kvlab.models.gradients import backward_pass
 from kvlab.options import Count, Distinct
 from kvlab.policies.basic import UniformPolicy
@@ -64,6 +65,7 @@ class Sensitivity(Runner):
             "No scored query reads a stored token. Use a longer window, or lower sensitivity.recent or its page_size.",
         )
         if any(map(calibrated_stages, plans)):
+            check_calibration_seed(settings, plans)
             corpora = (context.for_tables(plan).calibration_corpus for plan in plans if calibrated_stages(plan))
             return hashes | {"calibration_text": sorted(set(map(corpus_hash, corpora)))}
         settings.refuse("calibration.*", "here, as no codec fits tables")

@@ -21,7 +21,8 @@ pytestmark = pytest.mark.usefixtures("no_plots")
 
 DATA = ("model=tiny", "data.window=136", "data.windows=2", "yardstick=false")
 PRESETS = 'search.presets=["policy=turboquant policy.bits=2","policy=quarot","policy=vllm policy.dtype=fp8_ds_mla"]'
-SEARCH = ("runner=search", *DATA, "calibration.windows=4", PRESETS)
+MIXED = ("runner=search", *DATA, "calibration.windows=4", PRESETS)
+SEARCH = (*MIXED, "calibration.mix=false")
 UNCHECKED = "search.check_tasks=false"
 
 
@@ -190,7 +191,7 @@ def test_a_task_drop_is_chosen_on_other_prompts_than_the_scored(tmp_path, monkey
     monkeypatch.setattr(recall, "answer", rigged)
     monkeypatch.setattr("kvlab.search.space.fixed_codecs", lambda: [kvlab.Codec.from_spec("q4_0")])
     options = ("search.task_drop=0.3", "search.task_length=256", "search.task_samples=2", "search.ages=1")
-    results = kvlab.run(*SEARCH, *options, f"out={tmp_path}")
+    results = kvlab.run(*MIXED, *options, f"out={tmp_path}")
     own, tried = results.summary.set_index("role").loc["found"], results.table("search").dropna(subset="held_out_drop")
     assert own["predicted_bits"] == tried.query("held_out_drop <= 0.09")["predicted_bits"].min()
     assert own[["budget_met", "verdict", "task_limit", "task_contexts"]].tolist() == [True, "keeps", 0.3, 18]
@@ -210,7 +211,7 @@ def test_a_search_uses_the_mix_and_fails_each_time_if_its_winner_loses_lookups(t
     options = "search.bits=5", "search.space=llamacpp", "search.presets=[]", "search.task_length=256", f"out={tmp_path}"
     for _ in range(2):
         with pytest.raises(kvlab.JobError, match="fails its recall check: it loses 20 points"):
-            kvlab.run(*SEARCH, *options)
+            kvlab.run(*MIXED, *options)
     assert mixed == {3} and (tmp_path / "policy.yaml").is_file()
 
 
