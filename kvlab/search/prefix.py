@@ -20,6 +20,7 @@ def fit_to_budget(
 ) -> Tables:
     """A rough fit on a few windows finds about the right step, and the whole fit is made at that."""
     (margin, slope, close), step, prefixes = BUDGETS[name], _FIRST_STEP, Prefixes(context)
+    origin = origin_of(context.model, context.settings.model)
 
     def measure(step: float) -> float:
         method = prefixes.method(tables.with_step(step))
@@ -28,6 +29,6 @@ def fit_to_budget(
         return prefixes.bits(method, checking) if name == "bits" else prefixes.measure(method, checking)[1]["kl"].mean()
 
     for part, near in ((samples[::-1][:: -(-len(samples) // _ROUGH_SAMPLES)], 0.3), (samples, close)):
-        tables = fit(origin_of(context.model), prefixes.embeddings, part, step, context.scratch)
+        tables = fit(origin, prefixes.embeddings, part, step, context.scratch)
         step = find_step(measure, (1 - margin) * limit, step, slope, near, rounds=6)
     return tables.with_step(step)
