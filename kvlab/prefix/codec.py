@@ -59,7 +59,9 @@ class Tables:
     counts: Tensor  # the entropy coder's frequencies
 
     def with_step(self, step: float) -> Self:
-        return replace(self, layers=tuple(own.with_step(step) for own in self.layers))
+        """The widest layer bounds the step of all. The first layer's spread understates a token that it never saw."""
+        step = max(step, *(layer.finest_step for layer in self.layers))
+        return replace(self, layers=tuple(layer.with_step(step) for layer in self.layers))
 
     @cached_property
     def coder(self) -> Coder:

@@ -58,12 +58,14 @@ class LayerTables:
     def to(self, device: torch.device) -> Self:
         return type(self)(**{name: x.to(device) for name, x in self.tensors().items()})
 
-    def with_step(self, step: float) -> Self:
-        """At the highest gain every coefficient is coded, however small its spread.
+    @property
+    def finest_step(self) -> float:
+        """With a finer one, ordinary tokens would overflow the codes. So a large budget is not all spent."""
+        return _REACH * float(self.spread.max()) / _LARGEST_CODE / 2 ** (PLAIN_LEVEL / 2)
 
-        A step so fine that ordinary tokens would overflow the codes is raised, so a large budget is not all spent.
-        """
-        step = max(step, _REACH * float(self.spread.max()) / _LARGEST_CODE / 2 ** (PLAIN_LEVEL / 2))
+    def with_step(self, step: float) -> Self:
+        """At the highest gain every coefficient is coded, however small its spread."""
+        step = max(step, self.finest_step)
         plain = 4 * (self.spread / step).log2() + UNIT_CLASS - 2 * (PLAIN_LEVEL + PLAIN_GAIN)
         base = plain.round().clamp(-2 * (LEVELS - 1), 100).cummin(0).values.to(torch.int16)
         return replace(self, base=base, step=self.spread.new_tensor(step))

@@ -185,8 +185,13 @@ def test_a_prefix_unpacks_in_the_dtype_of_the_model_that_reads_it(family, dtypes
         assert error(run(reader, IDS[:, 120:], cache)[0], run(reader, IDS)[0][:, 120:]) < 0.2
 
 
-def test_a_step_too_fine_for_the_codes_gives_the_finest_codec_that_they_allow():
-    hf, codec, _ = fitted("llama", 1e-9)
+@pytest.mark.usefixtures("no_plots")
+def test_a_budget_of_16_bits_gives_the_finest_codec_that_the_codes_allow(tmp_path):
+    least = ["data.window=160", "data.windows=1", "calibration.windows=4", "prefix.task_samples=0", "prefix.rivals=false"]
+    with torch.enable_grad():
+        summary = kvlab.run("runner=prefix", "model=tiny", "prefix.bits=16", *least, f"out={tmp_path}").summary
+    assert 8 < summary["bits_per_value"].item() <= 16 and summary["kl"].item() < 1e-5
+    codec = kvlab.PrefixCodec.load(tmp_path / "prefix.safetensors", hf := tiny_model())
     exact = run(hf, IDS)[1]
     assert error(torch.cat(held(codec.unpack(codec.pack(exact, IDS))[0])), torch.cat(held(exact))) < 2e-3
     exact.layers[1].values[0, 0, 9, 0] = 1e6
