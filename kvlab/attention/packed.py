@@ -24,6 +24,7 @@ from kvlab.cache.store import Indices, PageStore, on_device
 from kvlab.codecs.formats.fp8 import Fp8
 from kvlab.errors import require
 from kvlab.layout import Layer
+from kvlab.numerics.casts import round_to_16_bits
 from kvlab.policies.plan import HeadGroup, Plan, Stage
 
 KERNELS = "kvlab.attention.packed_triton"
@@ -101,6 +102,8 @@ def _step(
     if (tail := batch.grow_tail(layer.index, k, v)) is None:
         reading = _reading(batch, batch.append(layer.index, k, v), layouts, q, scoring)
         tail = batch.tails[layer.index] = Tail(batch.step.after, reading, reading.views.quiet_steps)
+    elif batch.plan.rounds(k):  # the kernel writes the tail, whose tokens are all exact
+        k, v = round_to_16_bits(k), round_to_16_bits(v)
     shape, views, q, device = tail.reading.shape, tail.reading.views, q.contiguous(), q.device
     queries = tuple(
         staged_query(batch.plan, own, q, batch.step.before[:, None]).contiguous() if own else q

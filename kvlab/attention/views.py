@@ -10,7 +10,7 @@ from torch import Tensor
 from kvlab.attention.visibility import AgeRange
 from kvlab.cache.accounting import Ledger
 from kvlab.cache.store import Indices, on_device
-from kvlab.cache.storing import DecodedGroup, TokenSpan, store
+from kvlab.cache.storing import DecodedGroup, TokenSpan, as_cached, store
 from kvlab.codecs.base import Coded
 from kvlab.layout import KINDS, Kind, Reach
 from kvlab.numerics.casts import saturate
@@ -94,7 +94,7 @@ def store_groups(
     """Each group's tokens at every age, and what it stored. After an eviction, give `positions` and those `gone`."""
     decoded, coded = [], []
     for group in groups:
-        x = group.gather(k, v)
+        x = as_cached(plan, group, group.gather(k, v))
         coded.append(stored := store(plan, group, x, positions))
         if ledger is not None:
             ledger.record(group, x, stored, gone)

@@ -15,7 +15,7 @@ from torch import Tensor
 from kvlab.cache.accounting import held_ranges
 from kvlab.cache.kept import KeptTokens
 from kvlab.cache.store import Indices, Pages, PageStore, on_device, spread
-from kvlab.cache.storing import DecodedGroup, TokenSpan, from_pages
+from kvlab.cache.storing import DecodedGroup, TokenSpan, as_cached, from_pages
 from kvlab.codecs.base import Parts, Site
 from kvlab.numerics.casts import saturate
 from kvlab.policies.plan import HeadGroup, Plan
@@ -112,7 +112,7 @@ class GroupCache:
 
     def feed(self, x: Tensor, step: Step) -> DecodedGroup:
         """Take new tokens, `[batch, heads, tokens, channels]` with any padding last. Gives what their queries read."""
-        change = self._change(step, x.shape[2])
+        x, change = as_cached(self._plan, self.group, x, step.before), self._change(step, x.shape[2])
         decoded = self._open(x, step.before, change.start, change.stop)
         change.new.write(decoded, x)
         spans = [decoded]
@@ -136,7 +136,7 @@ class GroupCache:
 
     def append(self, x: Tensor, step: Step) -> None:
         """Take one token of each sequence, and leave the stores as `feed` would."""
-        change = self._change(step, 1)
+        x, change = as_cached(self._plan, self.group, x, step.before), self._change(step, 1)
         for number, units in enumerate(change.arriving):
             if len(units.units) and number < EXACT_STORES:
                 pages = Pages({"payload": units.own(x)}, len(units.units))

@@ -1,13 +1,15 @@
-"""Whole sequences taken through a group's stages at once."""
+"""How tokens enter a cache, and whole sequences taken through a group's stages at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 from torch import Tensor
 
+from kvlab.cache.store import Indices, on_device
 from kvlab.codecs.base import Coded
 from kvlab.errors import JobError
-from kvlab.numerics.casts import without_autocast, working_dtype
+from kvlab.numerics.casts import round_to_16_bits, without_autocast, working_dtype
 from kvlab.policies.plan import HeadGroup, Plan
 
 
@@ -42,6 +44,20 @@ def to_pages(x: Tensor, unit: int) -> Tensor:
 
 def from_pages(pages: Tensor, batch: int) -> Tensor:
     return pages.unflatten(0, (batch, -1)).transpose(1, 2).flatten(2, 3)
+
+
+def as_cached(plan: Plan, group: HeadGroup, x: Tensor, before: int | Indices = 0) -> Tensor:
+    """New tokens, `[batch, heads, tokens, channels]`, as they enter a cache whose sequences hold `before` tokens.
+
+    A token that waits exact is rounded to 16 bits, so its codec later encodes the rounded values. A token that its
+    codec takes on arrival is left as the model made it.
+    """
+    if not plan.rounds(x):
+        return x
+    if plan.waits(group):
+        return round_to_16_bits(x)
+    is_sink = np.reshape(before, (-1, 1, 1, 1)) + np.arange(x.shape[2])[:, None] < plan.schedule.sink
+    return round_to_16_bits(x).where(on_device(is_sink, x.device), x) if is_sink.any() else x
 
 
 @without_autocast()

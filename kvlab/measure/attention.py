@@ -1,8 +1,8 @@
 """Attention drift of one layer alone: the reference's queries against the policy's keys and values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -51,7 +51,8 @@ def attention_drift(
     q, k, v = qkv
     exact, *read = (_expanded(view, q, scoring) for view in (exact_view(k, v, layer.reach), *views))
     block = max((_CPU_SCORES if q.device.type == "cpu" else _GPU_SCORES) // (q.shape[1] * k.shape[2]), 32)
-    compare, widths, sums = _compare, (q.shape[3], exact.values.values.shape[3]), []
+    compare: Callable[..., _Compared] = partial(_compare, rounded=plan.rounds(k))
+    widths, sums = (q.shape[3], exact.values.values.shape[3]), []
     if max(widths) <= kernels.MOST_CHANNELS and measures_fused(q, exact.keys.values, exact.values.values):
         case = k.shape[1], widths, scoring.softcap, scoring.sinks is None
         check_once("kernel for attention drift", q, case, lambda: _both(q, k, v, scoring))
@@ -76,9 +77,18 @@ def output_drift(layer: Layer, qkv: Sequence[Tensor], output: Tensor, scoring: S
 
 
 def _compare(
-    q: Tensor, exact: View, queries: Sequence[Tensor], views: Sequence[View], scoring: Scoring, places: Places
+    q: Tensor,
+    exact: View,
+    queries: Sequence[Tensor],
+    views: Sequence[View],
+    scoring: Scoring,
+    places: Places,
+    rounded: bool = False,
 ) -> _Compared:
-    """`q` meets the `exact` tokens, and each of `queries` one of the `views`."""
+    """`q` meets the `exact` tokens, and each of `queries` one of the `views`.
+
+    A view of exact tokens has the reference's scores, unless its tokens are `rounded` to 16 bits.
+    """
     first, longest = _read(exact.ages, places)
     visible = _mask(exact.ages, places, first, longest, q.device)
     theirs = scoring.scores(q, exact.keys.between(first, longest)).mul_(visible)
@@ -88,7 +98,7 @@ def _compare(
         if start < stop:
             mask, place = _mask(view.ages, places, start, stop, q.device), slice(start - first, stop - first)
             reads.append((mask, place, view.values.between(start, stop)))
-            if view.ages.recent is not None:
+            if rounded or view.ages.recent is not None:
                 own = scoring.scores(query, view.keys.between(start, stop))
                 torch.where(mask, own, scores[..., place], out=scores[..., place])
     score_error, score_size = _energy(scores - theirs), _energy(theirs)

@@ -13,7 +13,7 @@ from kvlab.measure.layerwise import Layerwise
 from kvlab.measure.logits import summarize_tokens
 from kvlab.measure.outcome import Outcome, ledger_columns, protocol_columns
 from kvlab.measure.reference import bf16_kl, reference_trace, replays
-from kvlab.measure.remarks import float16_remarks, text_remarks
+from kvlab.measure.remarks import text_remarks
 from kvlab.measure.resident import measure_on_device, on_device, reference_hidden
 from kvlab.measure.settings import Measure
 from kvlab.models.choosing import choose_kept
@@ -45,7 +45,7 @@ def evaluate(
         else:
             for number, (scored, replay) in enumerate(replays(context, queries)):
                 layerwise.measure(number, scored, replay)
-    ledger, summary, tables, remarks = layerwise.ledger, dict[str, Any](), dict[str, pd.DataFrame](), list[str]()
+    ledger, summary, tables = layerwise.ledger, dict[str, Any](), dict[str, pd.DataFrame]()
     if "logits" in measures:
         corpus, model = context.corpus, context.model
         context.with_model.once("head", model.check_head)
@@ -56,13 +56,12 @@ def evaluate(
                 model, plan, corpus, hidden, settings.backend.batch_size, prompts, meanwhile=unmeasured
             )
             summary |= {**summarize_tokens(tokens, corpus.independent), "bf16_kl": bf16_kl(context, trace)}
-            remarks += float16_remarks(context, plan, trace, summary["kl"], summary["bf16_kl"])
         if length is not None:
             summary["context_bits"] = 16 * ledger.bytes_at(length) / exact_bytes_at(plan, length)
         tables["tokens"] = token_table(tokens, context.tokenizer)
     list(unmeasured)  # measures the windows that no pass took along
     columns = ledger_columns(ledger, "scored query", "a longer window")
-    columns["remarks"] += [*text_remarks(context), *layerwise.remarks(), *remarks]
+    columns["remarks"] += [*text_remarks(context), *layerwise.remarks()]
     return Outcome(columns | protocol_columns(context) | layerwise.summary() | summary, layerwise.tables() | tables)
 
 

@@ -1,5 +1,6 @@
 """Page error and attention drift, measured on the reference's tensors a layer at a time."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ class Layerwise:
         self.ledger, self._with_sizes = Ledger(plan), sizes
         self.chosen: Chosen = ()  # for each window, if the plan's eviction rule needs a pass of its own
         self._plan, self._sample, self._with_pages, self._with_attention = plan, sample, pages, attention
+        # A page's error is its codec's alone, so the page table's codecs get the reference's tokens unrounded.
+        self._unrounded = replace(plan, rounds_exact=False)
         self._pages: list[pd.DataFrame] = []
         self._attention: list[pd.DataFrame] = []
         self._totals = page_totals(pd.DataFrame())
@@ -55,7 +58,7 @@ class Layerwise:
         def visit(layer: Layer, q: Tensor | None, k: Tensor, v: Tensor, scoring: Scoring) -> None:
             own = layer.reads is None
             home = layer.index if layer.reads is None else layer.reads
-            views, groups = store_layer(plan, home, k, v, ledger if own and not evicting else None)
+            views, groups = store_layer(self._unrounded, home, k, v, ledger if own and not evicting else None)
             for group, stored in groups if own else ():
                 x = group.gather(k, v)
                 if stored:
@@ -68,6 +71,8 @@ class Layerwise:
                 if self._with_attention:
                     drifts[layer.index] = output_drift(layer, (q, k, v), output, scoring, positions)
             elif self._with_attention and q is not None:
+                if plan.rounds(k) and (plan.schedule.sink or any(map(plan.waits, plan.groups[home]))):
+                    views, _ = store_layer(plan, home, k, v, None)
                 drifts[layer.index] = attention_drift(plan, layer, (q, k, v), views, scoring, positions)
 
         replay(visit)

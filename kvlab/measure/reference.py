@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from kvlab.attention.readers import read_exact
@@ -16,7 +15,6 @@ from kvlab.files.disk import remembered
 from kvlab.layout import Layer
 from kvlab.measure.context import Context, corpus_hash, source_hash, versions
 from kvlab.measure.drift import drift_tables
-from kvlab.measure.logits import Head
 from kvlab.measure.progress import progress
 from kvlab.measure.settings import Settings
 from kvlab.models.model import Model
@@ -106,25 +104,13 @@ def bf16_kl(context: Context, trace: Trace) -> float | None:
     """The KL, on the first window, of merely running the model in bfloat16. None unless it now runs in float32."""
     if not measures_bf16(context.settings):
         return None
-    model = context.model
-
-    def hidden(ids: Tensor, first: int) -> Tensor:
-        with model.in_bfloat16():
-            return model.hidden(ids, read_exact, first).float()
-
-    return first_window_kl(context, trace, "bfloat16", hidden, lambda x: model.logits(x).to(torch.bfloat16))
-
-
-def first_window_kl(
-    context: Context, trace: Trace, name: str, hidden: Callable[[Tensor, int], Tensor], head: Head
-) -> float:
-    """The KL of another way to run the model, from ids to hidden states to logits. It is cached under `name`."""
-    window = context.corpus.windows[0]
+    model, window = context.model, context.corpus.windows[0]
 
     def measure() -> float:
-        states = hidden(window.ids[None], int(window.scored[0]))
-        (drift,) = drift_tables([window], [states], trace.hidden, head, context.model.logits)
+        with model.in_bfloat16():
+            states = model.hidden(window.ids[None], read_exact, int(window.scored[0])).float()
+        (drift,) = drift_tables([window], [states], trace.hidden, lambda x: model.logits(x).bfloat16(), model.logits)
         return float(drift["kl"].mean())
 
-    key = context.run_key(name, window.ids.tolist(), window.scored.tolist(), source_hash())
+    key = context.run_key("bfloat16", window.ids.tolist(), window.scored.tolist(), source_hash())
     return float(remembered("yardsticks", key, measure))

@@ -15,6 +15,17 @@ def saturate(x: Tensor, dtype: torch.dtype = torch.float16) -> Tensor:
     return (x.clamp(-limit, limit) if limit < torch.finfo(x.dtype).max else x).to(dtype)
 
 
+def round_to_16_bits(x: Tensor) -> Tensor:
+    """`x`, `[..., channels]`, rounded to float16 but in its own dtype. Gradients pass through unchanged.
+
+    A row with a value past float16's range is rounded to bfloat16, the type in which such a model is served.
+    """
+    values = x.detach()
+    in_range = values.abs().amax(-1, keepdim=True) <= torch.finfo(torch.float16).max
+    rounded = torch.where(in_range, values.half().to(x.dtype), values.bfloat16().to(x.dtype))
+    return rounded + (x - values) if x.requires_grad else rounded
+
+
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which codecs and metrics compute on values of `dtype`: float32, or float64 for float64."""
     return torch.float64 if dtype == torch.float64 else torch.float32

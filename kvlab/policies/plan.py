@@ -95,6 +95,7 @@ class Plan:
     tables: Tables = field(default_factory=dict)
     repeat_prompts: RepeatPrompts | None = None  # for a rule that has the model repeat the context
     known_scores: dict[bytes, dict[int, Tensor]] | None = None  # by context, where the jobs of a sweep share them
+    rounds_exact: bool = False  # whether a float32 model's exact tokens are rounded to the 16 bits that they count
     _moved: dict[object, Mapping[str, Tensor]] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -111,6 +112,14 @@ class Plan:
         """Of each layer that evicts. A sliding or chunked layer does not, as it drops tokens by itself."""
         full = [layer for layer in self.layout.cached if layer.window is None]
         return {layer.index: _lanes(self.evict, self.groups[layer.index]) for layer in full} if self.evict else {}
+
+    def rounds(self, x: Tensor) -> bool:
+        """Whether exact tokens like `x` are rounded. 16-bit ones need no rounding, and float64 is for exact checks."""
+        return self.rounds_exact and x.dtype == torch.float32
+
+    def waits(self, group: HeadGroup) -> bool:
+        """Whether the tokens after the sinks are held exact for a time, or for good, rather than encoded on arrival."""
+        return bool(not group.stages or group.stages[0].recent or self.schedule.unit > 1 or self.schedule.delay)
 
     def droppable(self, index: int) -> tuple[Schedule, int]:
         """Under a budget a layer drops whole units of this grid, once they have this age and so their last codec."""
@@ -179,7 +188,8 @@ def make_plan(policy: Policy, layout: Layout) -> Plan:
     """Resolve `policy` for a model, and refuse whatever it could not do there."""
     chosen, remarks = choose_codecs(policy, layout)
     groups = {layer.index: _groups(policy, layer, chosen) for layer in layout.cached}
-    plan = Plan(policy, layout, groups, (*remarks, *policy.remarks(layout)))
+    is_reference = policy.type == "none" and not policy.evicts
+    plan = Plan(policy, layout, groups, (*remarks, *policy.remarks(layout)), rounds_exact=not is_reference)
     for group, stage in plan.stages():
         _check(plan, group, stage)
     return replace(plan, remarks=(*plan.remarks, *_check_eviction(plan, plan.evict))) if plan.evict else plan

@@ -19,9 +19,17 @@ def softmax(x):
     return weights / weights.sum(-1, keepdims=True)
 
 
+def stored_pages(x):
+    """`x`, `[heads, tokens, channels]`, with every full page as M0 decodes it."""
+    stored = x.copy()
+    for page in (head[start : start + PAGE] for head in stored for start in range(SINK, TOKENS - PAGE + 1, PAGE)):
+        page[:] = kvlab.decode_page(kvlab.encode_page(page, "m0", kind="K", bits=3))
+    return stored
+
+
 @pytest.fixture
 def measured(tmp_path):
-    """The results for a random trace, its tensors, and its keys and values with every full page rounded."""
+    """The results for a random trace, and its tensors."""
     rng = np.random.default_rng(0)
     exact = {
         name: rng.normal(size=(heads, TOKENS, 32)).astype("f4") for name, heads in zip("qkv", (4, 2, 2), strict=True)
@@ -29,16 +37,12 @@ def measured(tmp_path):
     save_file({f"layers.0.{name}": x for name, x in exact.items()}, tmp_path / "trace.safetensors")
     schedule = f"policy.sink={SINK}", f"policy.page_size={PAGE}", f"policy.recent={RECENT}"
     results = kvlab.run(f"trace={tmp_path / 'trace.safetensors'}", "mode.bits=3", *schedule, f"out={tmp_path / 'run'}")
-    stored = {name: exact[name].copy() for name in "kv"}
-    for heads in stored.values():
-        for page in (head[start : start + PAGE] for head in heads for start in range(SINK, TOKENS - PAGE + 1, PAGE)):
-            page[:] = kvlab.decode_page(kvlab.encode_page(page, "m0", kind="K", bits=3))
-    return results, exact, stored
+    return results, exact
 
 
 def test_page_rows_cover_every_token_with_the_defined_errors(measured):
-    results, exact, stored = measured
-    pages = results.pages
+    results, exact = measured
+    pages, stored = results.pages, {name: stored_pages(exact[name]) for name in "kv"}
     one = pages.query("kind == 'V' and kv_head_id == 1")
     assert list(zip(one["token_start"], one["token_count"], one["age_bucket"], one["mode"], strict=True)) == [
         (0, 3, "sink", "exact"),
@@ -58,7 +62,9 @@ def test_page_rows_cover_every_token_with_the_defined_errors(measured):
 
 
 def test_attention_drift_equals_a_loop_over_queries(measured):
-    results, exact, stored = measured
+    results, exact = measured
+    waiting = {name: exact[name].astype("f2").astype("f4") for name in "kv"}
+    stored = {name: stored_pages(x) for name, x in waiting.items()}
     assert len(results.attention) == 4
     for row in results.attention.itertuples():
         outputs, scores, kls, overlaps = [], [], [], []
@@ -66,7 +72,7 @@ def test_attention_drift_equals_a_loop_over_queries(measured):
             page_ends = SINK + ((np.arange(i + 1) - SINK) // PAGE + 1) * PAGE
             old = (page_ends + RECENT <= i + 1)[:, None]
             k, v = (exact[name][row.head_id // 2, : i + 1] for name in "kv")
-            k2, v2 = (np.where(old, stored[name][row.head_id // 2, : i + 1], x) for name, x in (("k", k), ("v", v)))
+            k2, v2 = (np.where(old, *(x[name][row.head_id // 2, : i + 1] for x in (stored, waiting))) for name in "kv")
             s, s2 = k @ query / 32**0.5, k2 @ query / 32**0.5
             p, p2 = softmax(s), softmax(s2)
             outputs.append([p @ v, p2 @ v2])

@@ -3,10 +3,8 @@
 import json
 
 import pytest
-import torch
 
 import kvlab
-from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 QUICK = ("data.window=128", "data.windows=1", "measures=[logits]")
@@ -51,18 +49,6 @@ def test_an_option_that_changes_nothing_is_named(overrides, idle):
     row = row_of("model=tiny", "yardstick=false", "gate.kl=100", *overrides.split())
     said = [line.split()[0] for line in str(row["remarks"]).splitlines() if "has no effect" in line]
     assert said == ([idle] if idle else [])
-
-
-@pytest.mark.parametrize("policy", ["policy=none", "mode=f32"])
-@pytest.mark.parametrize(("offset", "matters"), [(0, False), (3000, True)])
-def test_a_model_that_a_float16_cache_hurts_is_pointed_out(offset, matters, policy):
-    model = tiny_model("gpt2")
-    width = model.config.hidden_size
-    with torch.no_grad():  # the same offset on every key changes no weight of attention, until the keys are rounded
-        model.transformer.h[0].attn.c_attn.bias[width : 2 * width] += offset
-    model.save_pretrained("model")
-    tiny_tokenizer().save_pretrained("model")
-    assert ("A float16 cache alone" in str(row_of("model=hf", "model.name=model", policy)["remarks"])) == matters
 
 
 @pytest.mark.parametrize("runner", ["measures=[pages]", "runner=sensitivity sensitivity.codecs=[q8_0]"])

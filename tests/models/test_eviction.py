@@ -289,7 +289,7 @@ def test_autocast_changes_neither_a_rules_choice_nor_a_codecs_bytes():
 def test_repeating_a_context_leaves_dynamic_ntk_at_the_contexts_length():
     hf, ids, prompts = dynamic(), tokens(CONTEXT), RepeatPrompts(first=(1,), later=(2,), closing=(3,))
     plan = make_plan(evicting("none", "kvzip"), Model(hf, 32).layout)
-    own = step(hf, ids, kvlab.PagedCache(hf, replace(plan, repeat_prompts=prompts)), [CONTEXT])
+    own = step(hf, ids, kvlab.PagedCache(hf, replace(plan, repeat_prompts=prompts), "exact"), [CONTEXT])
     torch.testing.assert_close(own, dynamic()(ids).logits, atol=1e-4, rtol=0)
 
 
