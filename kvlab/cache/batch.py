@@ -187,11 +187,15 @@ class BatchCache:
     def record_bytes(self) -> int:
         return sum(x.nbytes for kept in self.all_kept() for x in kept.tensors())
 
-    def count(self, ledger: Ledger, queries: int) -> None:
-        """Enter a batch of one sequence, as what so many scored queries read."""
-        ledger.add_bytes(queries * self.record_bytes)
-        for own in self.groups():
-            ledger.hold(own.group, self.lengths, own.held(self.lengths), queries * own.stage_bytes[None], queries)
+    def count(self, ledger: Ledger, queries: Indices) -> None:
+        """Enter each sequence as if it were alone, and read by its number of scored `queries`, `[batch]`."""
+        lengths = self.lengths
+        records = [held for kept in self.all_kept() for held in (kept.records, kept.received) if held]
+        for sequence, times in enumerate(np.ravel(queries).tolist()):
+            ledger.add_bytes(times * sum(held[sequence].nbytes for held in records))
+            for own in self.groups():
+                sizes = np.array([[store.sequence_bytes(sequence) for store in own.stores[EXACT_STORES:]]], np.int64)
+                ledger.hold(own.group, lengths[[sequence]], own.held(lengths)[[sequence]], times * sizes, times)
 
     @property
     def bits_per_value(self) -> float:

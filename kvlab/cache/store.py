@@ -36,6 +36,12 @@ class Pages:
             parts[name] = part.index_select(0, on_device(index, part.device))
         return Pages(parts, len(pages), {name: rows[pages] for name, rows in self.rows.items()})
 
+    def sizes(self) -> Indices:
+        """The bytes of each page."""
+        one_row = np.ones(self.count, np.int64)
+        row_bytes = {name: part.nbytes // max(len(part), 1) for name, part in self.parts.items()}
+        return sum((self.rows.get(name, one_row) * size for name, size in row_bytes.items()), 0 * one_row)
+
     @staticmethod
     def join(pieces: Sequence[Pages]) -> Pages:
         if len(pieces) == 1:
@@ -65,6 +71,11 @@ class PageStore:
 
     def tensors(self) -> list[Tensor]:
         return [part for chunk in self.chunks for part in chunk.parts.values()]
+
+    def sequence_bytes(self, sequence: int) -> int:
+        """The size of one sequence's pages, including those that it shares."""
+        sizes = np.concatenate([*(chunk.sizes() for chunk in self.chunks), [0]])  # an absent page takes the last place
+        return int(sizes[self.table[sequence]].sum())
 
     def addresses(self, names: Sequence[str]) -> Indices:
         """`[chunks, names]`: where these parts lie in memory, for a kernel. Only new chunks are looked at."""
