@@ -26,8 +26,6 @@ def idle_options(settings: Settings, plan: Plan) -> list[str]:
         reasons |= dict.fromkeys(keys, "nothing is stored")
     if settings.was_given("policy.seed") and not _seed_matters(plan):
         reasons["policy.seed"] = "no codec here draws random numbers"
-    if not plan.has("needs_gradients"):
-        reasons["calibration.seed"] = "no codec here is fitted to sampled gradients"
     given = [(key, why) for key in settings.given for idle, why in reasons.items() if f"{key}.".startswith(f"{idle}.")]
     return [f"{key} has no effect, as {why}." for key, why in given]
 

@@ -40,7 +40,6 @@ def test_a_quality_gate_fails_on_a_codec_that_no_query_read(policy, named):
     [
         ("policy.seed=1", "policy.seed"),
         ("mode=turboquant policy.seed=1", None),
-        ("mode=fp8_per_head calibration.seed=1", "calibration.seed"),
         ("policy.k_bits=2 policy.exact_k=[0,1]", "policy.k_bits"),
         ("policy.k_bits=2 policy.exact_k=[0]", None),
     ],
