@@ -10,7 +10,7 @@ import shutil
 import socket
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -102,6 +102,21 @@ def writing(path: Path) -> Iterator[None]:
         raise
 
 
+def require_replaceable(path: Path) -> None:
+    """Refuse an output that is a link, a pipe or a device, since a new file would take its place."""
+    require(
+        not path.is_symlink() and (path.is_file() or path.is_dir() or not path.exists()),
+        f"{path} is a link, a pipe or a device, which writing there would replace. Choose another path, or remove it.",
+    )
+
+
+def require_not_input(output: Path, inputs: Iterable[Path], fix: str) -> None:
+    """Refuse an `output` that is one of the `inputs`, under any name or through any link."""
+    for path in inputs if output.exists() else ():
+        with suppress(OSError):  # an input that is not there is reported by whatever reads it
+            require(not output.samefile(path), f"Writing {output} would replace the input {path}. {fix}")
+
+
 @contextmanager
 def atomic(path: Path, tidy: bool = True, private: bool = False) -> Iterator[Path]:
     """Yield a hidden path at which to make a file or folder; it takes the place of `path` once the block ends.
@@ -110,6 +125,7 @@ def atomic(path: Path, tidy: bool = True, private: bool = False) -> Iterator[Pat
     the result is its owner's alone, as all that holds text or token ids must be. The draft always is: it lies in a
     closed folder, so it does not matter which mode the library that writes it chooses.
     """
+    require_replaceable(path)
     closed, old = draft_path(path), draft_path(path)
     draft = closed / path.name
     try:
@@ -119,6 +135,7 @@ def atomic(path: Path, tidy: bool = True, private: bool = False) -> Iterator[Pat
                 remove_abandoned(path.parent)
             closed.mkdir(mode=0o700)
             yield draft
+            require(draft.is_dir() or not path.is_dir(), f"{path} is a folder. Name a file to write.")
             if private:
                 for made in (draft, *draft.rglob("*")):
                     made.chmod(0o700 if made.is_dir() else 0o600)

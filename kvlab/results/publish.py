@@ -38,7 +38,7 @@ def write_report(folders: Sequence[Path | str], out: Path | str) -> list[Path]:
             for path in (out / "plots").glob("*.png"):
                 if path not in paths and is_plot(path):
                     path.unlink()
-        with atomic(out / "report.html") as draft:
+        with atomic(out / "report.html", private=True) as draft:
             draft.write_text(report_html(results.rankings, results.failures, drawn), encoding="utf-8")
     return [*paths, out / "report.html"]
 

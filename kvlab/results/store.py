@@ -71,7 +71,7 @@ def write_job(
     beside its own, whose names and `settings` end in -1, -2 and so on, go with it.
     """
     out = _prepare(out)
-    with locked(out), atomic(out / "jobs" / job, tidy=False) as draft:
+    with locked(out), atomic(out / "jobs" / job, tidy=False, private=True) as draft:
         draft.mkdir()
         _write(draft / "summary.parquet", _summary_row({**summary, "job": job}), ["summary", *tables])
         for name, frame in tables.items():

@@ -2,13 +2,28 @@
 
 import os
 import tempfile
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from kvlab.errors import InputError, require
-from kvlab.files.disk import writing
+from kvlab.files.disk import require_not_input, require_replaceable, writing
 from kvlab.results.tables import SCHEMAS, table_names
 
 _LONGEST_NAME = 255  # bytes
+# What each kind of job can put at the top of `out`, beside the tables in SCHEMAS, the plots and the report.
+RUNNER_FILES = {
+    "bench": ("bench.parquet", "bench_ratios.parquet", "bench.png"),
+    "explain": ("explain.parquet",),
+    "generate": ("generations.parquet",),
+    "plan": ("plan.parquet", "tasks.parquet"),
+    "prefix": ("prefixes.parquet", "tasks.parquet", "prefix.safetensors"),
+    "retrieval": ("retrieval.parquet", "tasks.parquet"),
+    "search": ("search.parquet", "tasks.parquet", "policy.yaml", "policy.safetensors"),
+    "sensitivity": ("sensitivity.parquet", "head_sensitivity.parquet"),
+    "shortlist": ("shortlist.parquet",),
+    "tasks": ("tasks.parquet",),
+    "weights": ("weights.parquet",),
+}
 
 
 def check_folder(out: Path) -> None:
@@ -40,6 +55,15 @@ def check_writable(out: Path, *folders: str) -> None:
             raise InputError(refusal) from None
     for name in ("report.html", *(f"{table}.parquet" for table in SCHEMAS)):
         require(not (out / name).is_dir(), f"{out / name} is a folder. Choose another out=, or move it away.")
+
+
+def check_outputs(out: Path, runners: Iterable[str], inputs: Collection[Path]) -> None:
+    """Refuse a run of these `runners` that would write over one of its `inputs`, or over a link or a pipe."""
+    tables = (f"{table}.parquet" for table in (*SCHEMAS, *table_names(out)))
+    names = {"report.html", *tables, *(name for runner in runners for name in RUNNER_FILES.get(runner, ()))}
+    for name in sorted(names):
+        require_replaceable(out / name)
+        require_not_input(out / name, inputs, "Choose another out=, or move the input.")
 
 
 def _nearest_folder(path: Path, out: Path) -> Path:

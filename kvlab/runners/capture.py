@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvlab.errors import require
-from kvlab.files.disk import atomic, require_room
+from kvlab.files.disk import atomic, require_replaceable, require_room
 from kvlab.jobs.job import Runner
 from kvlab.measure.context import Context
 from kvlab.measure.outcome import Outcome, protocol_columns
@@ -33,13 +33,14 @@ class Capture(Runner):
     def run(self, context: Context) -> Sequence[Outcome]:
         self._check_target(context)
         path = context.settings.out / "trace"
-        with atomic(path) as draft:
+        with atomic(path, private=True) as draft:
             write_trace(context, context.corpus, draft, _content(context))
         return [Outcome(protocol_columns(context), text=f"Trace: {path}")]
 
     @staticmethod
     def _check_target(context: Context) -> None:
         path = context.settings.out / "trace"
+        require_replaceable(path)
         if path.exists():
             old = Trace(path).manifest if (path / "trace.json").is_file() else None
             same = old and trace_origin(context, context.corpus).items() <= old.source.items()

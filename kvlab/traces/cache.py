@@ -1,4 +1,7 @@
-"""The cache of traces: keyed by content, limited in size, and safe for several processes to share."""
+"""The cache of traces: keyed by content, limited in size, and safe for several processes to share.
+
+A trace holds token ids, so only the user who captured it can read it. Users who share the folder use different keys.
+"""
 
 import os
 import re
@@ -72,10 +75,9 @@ class TraceCache:
         found = next(filter(_is_whole, enough), None)
         self._evict(0 if found else size(content), key)
         if found:
-            with suppress(PermissionError):  # another user's
-                os.utime(found)
+            os.utime(found)
             return found
-        with atomic(enough[-1]) as draft:
+        with atomic(enough[-1], private=True) as draft:
             capture(draft, content)
             (draft / f"{_size(draft)}.bytes").touch()
         return enough[-1]
@@ -98,8 +100,9 @@ class TraceCache:
                     remove(path.rename(path.with_name(f".partial-evicted-{path.name}")))
 
     def _traces(self) -> list[Path]:
-        """The cache's own, finished or not. KVLAB_CACHE may name a folder whose traces/ also holds the user's files."""
-        return [path for content in CONTENTS for path in self.folder.glob(f"*.{content}") if _KEY.fullmatch(path.stem)]
+        """This user's traces, finished or not. The folder may also hold other users' traces, and other files."""
+        paths = (path for content in CONTENTS for path in self.folder.glob(f"*.{content}"))
+        return [path for path in paths if _KEY.fullmatch(path.stem) and os.access(path, os.R_OK | os.W_OK)]
 
     def _held(self) -> int:
         return sum(map(_size, self._traces()))

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from kvlab.errors import InputError
 from kvlab.files.disk import atomic, remembered
 
 
@@ -31,3 +32,14 @@ def test_a_draft_is_never_open_to_others_and_a_private_file_stays_closed(private
         draft.mkdir()
         (draft / "inner").write_text("secret")
     assert [path.stat().st_mode & 0o777 for path in [tmp_path, *sorted(tmp_path.rglob("*"))]] == [0o755, *modes]
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"), [(os.mkfifo, "a pipe"), (lambda path: path.symlink_to("gone"), "a link"), (os.mkdir, "a folder")]
+)
+def test_a_file_takes_the_place_of_nothing_but_a_file(make, cause, tmp_path):
+    make(path := tmp_path / "output")
+    before = path.lstat()
+    with pytest.raises(InputError, match=cause), atomic(path) as draft:
+        draft.write_text("new")
+    assert (list(tmp_path.iterdir()), path.lstat()) == ([path], before)
