@@ -135,7 +135,7 @@ def atomic(path: Path, tidy: bool = True, private: bool = False) -> Iterator[Pat
                 remove_abandoned(path.parent)
             closed.mkdir(mode=0o700)
             yield draft
-            require(draft.is_dir() or not path.is_dir(), f"{path} is a folder. Name a file to write.")
+            require(draft.is_dir() or not path.is_dir(), f"Could not write {path}, which is a folder. Name a file.")
             if private:
                 for made in (draft, *draft.rglob("*")):
                     made.chmod(0o700 if made.is_dir() else 0o600)
