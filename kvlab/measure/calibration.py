@@ -80,7 +80,7 @@ def _check_heads_alone(plan: Plan, group: HeadGroup, stage: Stage, device: torch
 
 
 def _with_fitted_tables(context: Context, plan: Plan) -> Plan:
-    corpus, seed = context.calibration_corpus, context.settings.calibration.seed
+    corpus, seed = context.for_tables(plan).calibration_corpus, context.settings.calibration.seed
     context.model.check_rope(plan, (len(window.ids) for window in corpus.windows))
     name = context.run_key(fit_key(plan), corpus_hash(corpus), seed, source_hash())
     path = cache_root() / "tables" / f"{name}.safetensors"

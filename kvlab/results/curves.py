@@ -1,7 +1,7 @@
-"""The jobs of one method as a curve against bits, and its value between two of them."""
+"""The jobs of one method under one schedule as a curve against bits, and its value between two of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
@@ -10,14 +10,16 @@ import pandas as pd
 
 from kvlab.errors import require, suggest
 from kvlab.results.answers import same_questions
+from kvlab.results.methods import curve_names
 from kvlab.results.ranking import Ranking, Row
 
 LOSSLESS = 1e-9  # a KL below this is rounding noise
 ENDS = ("", "_low", "_high")
+_ASKING = ("tasks", "retrieval", "generate")  # the runners whose KL is along replies, and not on text
 _KL = [f"kl{end}" for end in ENDS]
 _SCORES = [f"{measure}{end}" for measure in ("task_score", "task_drop") for end in ENDS]
 _COLUMNS = [
-    *("model", "method", "bits", *_KL, *_SCORES),
+    *("model", "method", "bits", *_KL, *_SCORES, "measured_on"),
     *("below", "above", "bits_below", "bits_above", "declared", "note", "protocol", "protocol_text"),
 ]
 
@@ -27,6 +29,7 @@ class Curve:
     """`points` are summary rows with their `bits`, fewest first. `gaps` says which jobs are not among them, and why."""
 
     ranking: Ranking
+    method: str
     points: Sequence[Row]
     gaps: Sequence[str]
 
@@ -73,9 +76,9 @@ class Curve:
         return first is None or second is None or same_questions(first, second)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Panel:
-    """The curves of one protocol, and so of one model, by method."""
+    """The curves of one protocol, and so of one model, by name."""
 
     ranking: Ranking
     curves: dict[str, Curve]
@@ -85,9 +88,9 @@ class Panel:
         return str(self.ranking.jobs["model"].iloc[0])
 
     @property
-    def name(self) -> str:
-        """The model without its owner on the hub."""
-        return self.model.rpartition("/")[2]
+    def measured_on(self) -> str:
+        """Either "text" or "replies". KLs on the two do not compare, and may order methods differently."""
+        return "replies" if self.ranking.jobs["runner"].isin(_ASKING).any() else "text"
 
     def has(self, measure: str) -> bool:
         return any(pd.notna(point[measure]) for curve in self.curves.values() for point in curve.points)
@@ -99,7 +102,7 @@ def panels(
     protocol: str | Sequence[str] | None,
     methods: str | Sequence[str] | None,
 ) -> tuple[list[Panel], list[str]]:
-    """The panels and the methods, each in the order asked for or else by name."""
+    """The panels and the names of their curves, each in the order asked for or else by name."""
     measured = [one for one in rankings if one.measure in ("kl", "task_score")]
     require(measured, "No finished job here has a KL or a task score. Run with a model, and logits among the measures.")
     chosen = sorted(measured, key=lambda one: one.title.lower())
@@ -109,15 +112,19 @@ def panels(
         for words, fit in fits.items():
             require(fit, f"No protocol fits '{words}'. Pass the start of a hash, or words from one of: {choices}.")
         chosen = list(dict.fromkeys(one for fit in fits.values() for one in fit))
-    known = sorted({method for one in chosen for method in one.jobs["method"]}, key=lambda name: (name.lower(), name))
-    names = known if methods is None else listed(methods, "methods")
-    for name in names:
-        require(name in known, f"There is no method '{name}'. {suggest(name, known)}")
-    found = [
-        Panel(one, {name: _curve(one, name, failed) for name in names if name in set(one.jobs["method"])})
-        for one in chosen
-    ]
-    return [panel for panel in found if panel.curves], names
+    names = curve_names(row for one in chosen for row in _records(one.jobs))
+    curves = {one: _curves(one, names, failed) for one in chosen}
+    method_of = {name: curve.method for own in curves.values() for name, curve in own.items()}
+    order = sorted(method_of, key=lambda name: (name.lower(), name))
+    if methods is not None:
+        asked = {
+            each: [name for name in order if each in (name, method_of[name])] for each in listed(methods, "methods")
+        }
+        for each, fit in asked.items():
+            require(fit, f"There is no method '{each}'. {suggest(each, order)}")
+        order = list(dict.fromkeys(name for fit in asked.values() for name in fit))
+    found = [Panel(one, {name: own[name] for name in order if name in own}) for one, own in curves.items()]
+    return [panel for panel in found if panel.curves], order
 
 
 def listed(names: str | Sequence[str], what: str) -> list[str]:
@@ -125,26 +132,37 @@ def listed(names: str | Sequence[str], what: str) -> list[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
-def _curve(ranking: Ranking, method: str, failed: Sequence[Row]) -> Curve:
-    jobs = ranking.jobs[ranking.jobs["method"] == method]
+def _records(jobs: pd.DataFrame) -> list[Row]:
+    return [{str(column): value for column, value in row.items()} for row in jobs.to_dict("records")]
+
+
+def _curves(ranking: Ranking, names: Mapping[str, str], failed: Sequence[Row]) -> dict[str, Curve]:
+    """By name. `names` has each job's. A method whose jobs all failed has a curve without points."""
+    jobs = ranking.jobs
+    runs = set(zip(jobs["model"], jobs["runner"], strict=True))
+    failed = [row for row in failed if (row["model"], row["runner"]) in runs]
+    found = {
+        str(name): _curve(ranking, own["method"].iloc[0], own, failed)
+        for name, own in jobs.groupby(jobs["job"].map(names))
+    }
+    absent = {row["method"] for row in failed} - set(jobs["method"])
+    return {method: _curve(ranking, method, jobs[:0], failed) for method in absent} | found
+
+
+def _curve(ranking: Ranking, method: str, jobs: pd.DataFrame, failed: Sequence[Row]) -> Curve:
     jobs = jobs.assign(bits=jobs["bits_per_value"].round(9)).sort_values(["bits", "name"])
     jobs.loc[jobs["runner"] == "search", _SCORES] = np.nan  # its short check of recall is no task score
-    runs = set(zip(jobs["model"], jobs["runner"], strict=True))
-    gaps = [
-        f"'{row['name']}' failed."
-        for row in failed
-        if row["method"] == method and (row["model"], row["runner"]) in runs
-    ]
+    gaps = [f"'{row['name']}' failed." for row in failed if row["method"] == method]
     points: list[Row] = []
     # Jobs that agree in bits and results, such as one that two folders hold, are one point.
-    for row in jobs.drop_duplicates(["bits", "kl", "task_score", "unread"]).to_dict("records"):
+    for row in _records(jobs.drop_duplicates(["bits", "kl", "task_score", "unread"])):
         if row["unread"]:
             gaps.append(f"'{row['name']}' is left out, as a codec of it was never read.")
         elif pd.isna(row["bits"]) or (pd.isna(row["kl"]) and pd.isna(row["task_score"])):
             gaps.append(f"'{row['name']}' is left out, as it has no bits, or neither a KL nor a task score.")
         else:
-            points.append({str(column): value for column, value in row.items()})
-    return Curve(ranking, points, gaps)
+            points.append(row)
+    return Curve(ranking, method, points, gaps)
 
 
 def sizes_asked(bits: float | Sequence[float]) -> list[float]:
@@ -157,36 +175,10 @@ def sizes_asked(bits: float | Sequence[float]) -> list[float]:
 def at_bits(found: Sequence[Panel], bits: float | Sequence[float]) -> pd.DataFrame:
     asked = sizes_asked(bits)
     rows = [
-        {"model": panel.model, "method": method, **curve.at(size)}
+        {"model": panel.model, "method": method, "measured_on": panel.measured_on, **curve.at(size)}
         | {"protocol": panel.ranking.protocol, "protocol_text": panel.ranking.title}
         for panel in found
         for size in asked
         for method, curve in panel.curves.items()
     ]
     return pd.DataFrame(rows, columns=_COLUMNS)
-
-
-def side_by_side(found: Sequence[Panel], measures: Sequence[str]) -> dict[str, Panel]:
-    """The panels in which to show `measures`, by title.
-
-    Where task scores are wanted and a model has them, its protocols without any are left out.
-    """
-    for measure in measures:
-        require(any(panel.has(measure) for panel in found), f"No job here has a {measure} to show.")
-    scored = {panel.model for panel in found if panel.has("task_score") and set(measures) != {"kl"}}
-    kept = [panel for panel in found if panel.model not in scored or panel.has("task_score")]
-    return {_title(panel, [each for each in kept if each.name == panel.name]): panel for panel in kept}
-
-
-def _title(panel: Panel, siblings: Sequence[Panel]) -> str:
-    """The model, and the shortest thing that tells its protocols apart."""
-    if len(siblings) == 1:
-        return panel.name
-    words = {each.ranking: each.ranking.title.replace(",", "").split() for each in siblings}
-    shared = set.intersection(*map(set, words.values()))
-    runners = {one: min(one.jobs["runner"]) for one in words}
-    differences = {one: " ".join(word for word in own if word not in shared) for one, own in words.items()}
-    for names in (runners, differences):
-        if len(set(names.values())) == len(siblings):
-            return f"{panel.name} ({names[panel.ranking]})" if names[panel.ranking] else panel.name
-    return f"{panel.name} ({panel.ranking.tag})"

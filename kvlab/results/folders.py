@@ -1,5 +1,6 @@
 """The tables of one or several result folders, read as if they were one."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,8 @@ import pyarrow.compute as pc
 from kvlab.errors import InputError, require, suggest
 from kvlab.results.methods import with_methods
 from kvlab.results.tables import SCHEMAS, common_schema, conform, read_table, table_names
+
+_UNREAD = re.compile(r"^No (scored query|answer) read a stored token", re.MULTILINE)
 
 
 class Folders:
@@ -42,7 +45,7 @@ class Folders:
             mine = [job for job, home in self.home.items() if home == path and job in chosen]
             if name in self._held[path]:
                 file = path / f"{name}.parquet"
-                piece = with_methods(read_table(file)) if name == "summary" else read_table(file, wanted)
+                piece = _completed(read_table(file)) if name == "summary" else read_table(file, wanted)
                 keep = pc.is_in(piece["job"].cast(pa.string()), pa.array(mine, pa.string()))
                 pieces.append(piece if pc.all(keep).as_py() else piece.filter(keep))
         schema = common_schema(name, [piece.schema for piece in pieces])
@@ -66,6 +69,16 @@ class Folders:
         require(jobs, f"No job is called '{name}'. {suggest(name, labels.dropna())}")
         require(len(jobs) == 1, f"'{name}' fits {len(jobs)} jobs. Name one of them: {', '.join(jobs)}.")
         return jobs[0]
+
+
+def _completed(summary: pa.Table) -> pa.Table:
+    """`summary` with each job's `method` and `unread`. The oldest folders tell of an unread codec in a remark alone."""
+    unread = [
+        row.get("unread") or ("its codec" if _UNREAD.search(str(row.get("remarks"))) else row.get("unread"))
+        for row in summary.to_pylist()
+    ]
+    others = summary.select([name for name in summary.column_names if name != "unread"])
+    return with_methods(others.append_column("unread", pa.array(unread, pa.string())))
 
 
 def _check(path: Path) -> None:

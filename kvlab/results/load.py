@@ -18,6 +18,7 @@ from kvlab.results.paired import Comparison, compare
 from kvlab.results.ranking import Ranking, Row, failures, rankings
 from kvlab.results.report.latex import COLUMNS, latex_table, methods_table
 from kvlab.results.report.terminal import summary_text
+from kvlab.results.side_by_side import SideBySide, side_by_side
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -119,6 +120,7 @@ class Results:
 
         Figures lie between those of the method's jobs `below` and `above`, by the logarithm for KL. Outside its range
         they are NaN, and `note` says why. The intervals cover the choice of text, and not the bend of the curve.
+        `measured_on` says whether a row's KL is on "text" or along "replies".
         `methods` picks and orders methods; `protocol` picks protocols by the start of a hash or by words.
         """
         return curves.at_bits(curves.panels(self.rankings, self.failures, protocol, methods)[0], bits)
@@ -135,6 +137,7 @@ class Results:
         """A curve for each method and a panel for each model, `width` inches wide, also saved to `path` if given.
 
         `y` is one or more of kl, task_score and task_drop; by default the first two, as far as they were measured.
+        The KL is that on text. Only where no job has one is it the KL along replies, and labelled so.
         """
         from kvlab.results.report.plots.curves import LABELS, draw_curves
         from kvlab.results.report.plots.style import encode
@@ -161,19 +164,19 @@ class Results:
 
         `columns` are kl, task_score and task_drop, each also with `_interval` at its end; by default as in the figure.
         """
-        panels, names, shown = self._side_by_side(columns, COLUMNS, methods, protocol)
-        return _save(methods_table(panels, names, curves.sizes_asked(bits), shown), path)
+        layout, shown = self._side_by_side(columns, COLUMNS, methods, protocol)
+        return _save(methods_table(layout, curves.sizes_asked(bits), shown), path)
 
     def _side_by_side(
         self, asked: Names, allowed: Sequence[str], methods: Names, protocol: Names
-    ) -> tuple[dict[str, curves.Panel], list[str], list[str]]:
-        """The panels by title, the methods, and the columns to show."""
+    ) -> tuple[SideBySide, list[str]]:
+        """The models and methods, and the measures to show of each."""
         panels, names = curves.panels(self.rankings, self.failures, protocol, methods)
         usual = [measure for measure in ("kl", "task_score") if any(panel.has(measure) for panel in panels)]
         shown = (usual or ["kl"]) if asked is None else curves.listed(asked, "The list of columns")
         for column in shown:
             require(column in allowed, f"'{column}' cannot be shown. {suggest(column, allowed)}")
-        return curves.side_by_side(panels, [column.removesuffix("_interval") for column in shown]), names, shown
+        return side_by_side(panels, names, [column.removesuffix("_interval") for column in shown]), shown
 
     def to_csv(self, path: Path | str | None = None, table: str = "summary") -> str:
         """A table as CSV, at full precision, also written to `path` if given. The summary comes best first."""

@@ -109,16 +109,16 @@ def test_the_figure_has_a_panel_for_each_model_and_one_look_for_each_method(stud
     assert figure.get_figwidth() == 3.3
     assert [axes.get_title() for axes in figure.axes] == ["toy", "", "toy_large", ""]
     marked = [line for axes in figure.axes for line in axes.lines if line.get_label() == "m0"]
-    assert len(marked) == 4 and len({(line.get_color(), line.get_marker()) for line in marked}) == 1
-    assert marked[0].get_xydata().tolist() == [[1, 0.9], [3, 0.1], [4, 0.09]]
+    assert len(marked) == 3 and len({(line.get_color(), line.get_marker()) for line in marked}) == 1
+    assert marked[0].get_xydata().tolist() == [[1.5, 0.04], [3.5, 0.01]]
     titles = [axes.get_title() for axes in study.plot_curves(y="kl").axes]
-    assert titles == ["toy (evaluate)", "toy (tasks)", "toy_large"]
+    assert titles == ["toy", "toy_large"]
 
 
 def test_the_table_has_methods_by_models(study):
     lines = study.latex_table(2, ["kl", "task_score"], methods=["m0", AWKWARD]).splitlines()
     assert r" & \multicolumn{2}{c}{toy} & \multicolumn{2}{c}{toy\_large} \\" in lines
-    assert lines[-4] == r"m0 & 0.300 & 50.0 & 0.150 & 50.0 \\"
+    assert lines[-4] == r"m0 & 0.0283 & 50.0 & -- & 50.0 \\"
     assert lines[-3].startswith(r"\_naïve \$x") and lines[-3].endswith(r"\&50\% & -- & -- & -- & -- \\")
     both = study.latex_table([2, 2.5], "task_drop_interval", protocol="large")
     assert re.search(r"\n2.5 & .*dagger}\$ & \[\$-\$[\d.]+, [\d.]+\] ", both)

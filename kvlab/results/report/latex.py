@@ -1,13 +1,14 @@
 """A ranking, or methods at equal bits, as a LaTeX table."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from itertools import product
 
 import pandas as pd
 
-from kvlab.results.curves import Panel
 from kvlab.results.ranking import Ranking, Row
 from kvlab.results.report import cells
+from kvlab.results.side_by_side import SideBySide
 
 _ESCAPES = str.maketrans(
     {
@@ -50,32 +51,34 @@ def latex_table(ranking: Ranking) -> str:
     return "\n".join([f"% {' '.join(ranking.title.split())}", *facts, *legend, table])
 
 
-def methods_table(
-    panels: Mapping[str, Panel], methods: Sequence[str], sizes: Sequence[float], columns: Sequence[str]
-) -> str:
-    """A `tabular` with a row for each method at each of `sizes`, and `columns` under each panel's title."""
-    lead, span = ["bits"] * (len(sizes) > 1) + ["method"], len(columns)
-    headings = [_MEASURES[column][0] if column in _MEASURES else r"95\% interval" for column in columns]
-    starts = range(len(lead) + 1, len(lead) + span * len(panels) + 1, span)
+def methods_table(layout: SideBySide, sizes: Sequence[float], columns: Sequence[str]) -> str:
+    """A `tabular` with a row for each method at each of `sizes`, and `columns` under each model's title."""
+    models, lead, span = layout.columns, ["bits"] * (len(sizes) > 1) + ["method"], len(columns)
+    known = {name: heading for name, (heading, _) in _MEASURES.items()}
+    known["kl"] += " along replies" * (layout.measured_on == "replies")
+    headings = [known.get(column, r"95\% interval") for column in columns]
+    starts = range(len(lead) + 1, len(lead) + span * len(models) + 1, span)
     lines = [
-        rf"\begin{{tabular}}{{{'l' * len(lead)}{'r' * span * len(panels)}}}",
+        rf"\begin{{tabular}}{{{'l' * len(lead)}{'r' * span * len(models)}}}",
         r"\toprule",
-        _line([""] * len(lead) + [rf"\multicolumn{{{span}}}{{c}}{{{_escape(title)}}}" for title in panels]),
+        _line([""] * len(lead) + [rf"\multicolumn{{{span}}}{{c}}{{{_escape(title)}}}" for title in models]),
         " ".join(rf"\cmidrule(lr){{{start}-{start + span - 1}}}" for start in starts),
-        _line(lead + headings * len(panels)),
+        _line(lead + headings * len(models)),
     ]
-    notes = [f"{title}: {panel.ranking.title}" for title, panel in panels.items()]
+    notes = [f"{title}: {panel.ranking.title}" for title, model in models.items() for panel in model.panels]
     notes.append(f"At {', '.join(f'{bits:g}' for bits in sizes)} bits per value. A dash: no figure, as noted.")
     for bits in sizes:
         lines.append(r"\midrule")
-        for method in (each for each in methods if any(each in panel.curves for panel in panels.values())):
-            rows = [panel.curves[method].at(bits) if method in panel.curves else {} for panel in panels.values()]
-            declared = any(row.get("declared") for row in rows)
-            names = [f"{bits:g}", _escape(method) + _superscript("d" * declared)][-len(lead) :]
-            lines.append(_line(names + [_figure(row, column) for row in rows for column in columns]))
+        for method in layout.methods:
+            figures, declared = [], False
+            for (title, model), column in product(models.items(), columns):
+                panel = model.panel(measure := column.removesuffix("_interval"))
+                row = panel.curves[method].at(bits) if panel and method in panel.curves else {"note": "Not measured."}
+                figures.append(_figure(row, column))
+                declared |= bool(row.get("declared"))
+                notes += [f"{method}, {title}, {measure} at {bits:g} bits: {row['note']}"] * bool(row["note"])
+            lines.append(_line([f"{bits:g}", _escape(method) + _superscript("d" * declared)][-len(lead) :] + figures))
             notes += [f"{_superscript('d')} bits declared by its codec, not counted"] * declared
-            remarks = ((title, row.get("note")) for title, row in zip(panels, rows, strict=True))
-            notes += [f"{method}, {title}, {bits:g} bits: {note}" for title, note in remarks if note]
     comments = [f"% {' '.join(note.split())}" for note in dict.fromkeys(notes)]
     return "\n".join([*comments, *lines, r"\bottomrule", r"\end{tabular}", ""])
 

@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from kvlab.results.curves import ENDS, LOSSLESS, Curve, Panel
 from kvlab.results.report.plots.style import COLOURS, GREY, Sheet, log_axis, log_range, plain, styled, text_width
+from kvlab.results.side_by_side import SideBySide
 
 LABELS = {"kl": "KL (nats)", "task_score": "task score", "task_drop": "task drop"}
 _FONT = 7
@@ -34,32 +35,41 @@ _RC: dict[Any, Any] = {
 }
 
 
-def draw_curves(panels: Mapping[str, Panel], methods: Sequence[str], measures: Sequence[str], width: float) -> Figure:
+def draw_curves(layout: SideBySide, measures: Sequence[str], width: float) -> Figure:
     """A row of panels for each measure. Models that do not fit in `width` inches go on in further rows."""
     looks: dict[str, dict[str, Any]] = {
         method: {"color": COLOURS[at % len(COLOURS)], "marker": _MARKERS[at % len(_MARKERS)]}
-        for at, method in enumerate(methods)
+        for at, method in enumerate(layout.methods)
     }
-    columns = min(len(panels), max(1, int((width - 0.5) / _NARROWEST)))
-    rows = math.ceil(len(panels) / columns) * len(measures)
+    models, labels = (
+        layout.columns,
+        LABELS | ({"kl": "KL along replies (nats)"} if layout.measured_on == "replies" else {}),
+    )
+    columns = min(len(models), max(1, int((width - 0.5) / _NARROWEST)))
+    rows = math.ceil(len(models) / columns) * len(measures)
     with styled(), matplotlib.rc_context(_RC):
         figure = Sheet(dpi=300, layout="constrained")
         figure.get_layout_engine().set(w_pad=0.02, h_pad=0.02)  # type: ignore[union-attr, call-arg]
         grid, first = figure.add_gridspec(rows, columns), dict[str, Axes]()
-        for number, (title, panel) in enumerate(panels.items()):
+        for number, (title, model) in enumerate(models.items()):
             block, column = divmod(number, columns)
             for row, measure in enumerate(measures):
                 place, beside = grid[block * len(measures) + row, column], first.get(measure)
                 axes = figure.add_subplot(place, sharex=first.get(measures[0]), sharey=beside)
                 first.setdefault(measure, axes)
-                _draw(axes, panel, measure, looks)
+                if panel := model.panel(measure):
+                    _draw(axes, panel, measure, looks)
+                else:
+                    axes.text(0.5, 0.5, "not measured", color=GREY, ha="center", va="center", transform=axes.transAxes)
                 last = row == len(measures) - 1
                 axes.tick_params(labelleft=not column, labelbottom=last)
-                axes.set(xlabel="bits per value" * last, ylabel=LABELS[measure] * (not column))
+                axes.set(xlabel="bits per value" * last, ylabel=labels[measure] * (not column))
                 axes.set_title("" if row else _wrapped(title, (width - 0.5) / columns))
         if "kl" in first:
-            points = [point for panel in panels.values() for curve in panel.curves.values() for point in curve.points]
+            curves = [curve for model in models.values() if model.kl for curve in model.kl.curves.values()]
+            points = [point for curve in curves for point in curve.points]
             log_axis(first["kl"], "y", log_range([point[f"kl{end}"] for point in points for end in ENDS]), most=6)
+        panels = [panel for model in models.values() for panel in model.panels]
         legend = _legend(figure, panels, looks, "task_score" in measures, width)
         figure.set_size_inches(width, rows * _HEIGHT + rows // len(measures) * 0.4 + legend)
     return figure
@@ -97,10 +107,10 @@ def _draw_curve(axes: Axes, curve: Curve, measure: str, look: Mapping[str, Any])
 
 
 def _legend(
-    figure: Figure, panels: Mapping[str, Panel], looks: Mapping[str, Mapping[str, Any]], reference: bool, width: float
+    figure: Figure, panels: Sequence[Panel], looks: Mapping[str, Mapping[str, Any]], reference: bool, width: float
 ) -> float:
     """Add the legend below the panels, and give its height in inches."""
-    curves = [(method, curve) for panel in panels.values() for method, curve in panel.curves.items() if curve.points]
+    curves = [(method, curve) for panel in panels for method, curve in panel.curves.items() if curve.points]
     entries = [(_wrapped(method, width - 0.5), look) for method, look in looks.items() if method in dict(curves)]
     if any(point["declared"] for _, curve in curves for point in curve.points):
         entries.append(("declared bits", {"color": GREY, "marker": "o", "markerfacecolor": "white", "linestyle": ""}))

@@ -1,6 +1,8 @@
 """Plots of task scores: against bits, and against KL."""
 
 import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -61,19 +63,29 @@ def kl_vs_task_drop(ranking: Ranking) -> Figure | None:
 
 
 def kl_on_prose(ranking: Ranking) -> tuple[pd.Series, str]:
-    """For each job, the KL of the runner=evaluate job of its model and label, or NaN; and their one protocol in words.
+    """The KL of the runner=evaluate job with each job's model, label, policy and schedule, or NaN; and its protocol.
 
     Of several protocols it takes the one with most of these labels. Conversations, resampled whole, are not prose.
     """
     jobs, summary = ranking.jobs, ranking.folders.summary
     fit = (summary["runner"] == "evaluate") & (summary["model"] == jobs["model"].iloc[0]) & summary["kl"].notna()
-    evaluated = summary[fit & (summary["resample"] != "window")].drop_duplicates(["protocol", "label"], keep=False)
-    bare = pd.Series(map(_policy_label, ranking.rows))
+    evaluated = summary[fit & (summary["resample"] != "window") & (summary["unread"].fillna("") == "")]
     found = [(pd.Series(np.nan, jobs.index), "")]
-    for _, rows in evaluated.groupby("protocol"):
-        kl = rows.set_index("label")["kl"]
-        found.append((jobs["label"].map(kl).fillna(bare.map(kl)), str(rows["protocol_text"].fillna("").iloc[0])))
+    for _, rows in evaluated.fillna({"policy": "", "schedule": "", "protocol_text": ""}).groupby("protocol"):
+        by_label = {label: own.to_dict("records") for label, own in rows.groupby("label")}
+        kl = pd.Series([_namesakes_kl(row, by_label) for row in ranking.rows], dtype=float)
+        found.append((kl, str(rows["protocol_text"].iloc[0])))
     return max(found, key=lambda each: each[0].count())
+
+
+def _namesakes_kl(row: Row, by_label: Mapping[Any, Sequence[Any]]) -> float:
+    """The KL of the one job with the label of `row` that names no other policy or schedule, or NaN."""
+    for label in (row["label"], _policy_label(row)):
+        namesakes = by_label.get(label, ())
+        same = [each for each in namesakes if all(each[key] in ("", row[key]) for key in ("policy", "schedule"))]
+        if len(same) == 1:
+            return same[0]["kl"]
+    return np.nan
 
 
 def _policy_label(row: Row) -> str:
@@ -101,7 +113,7 @@ def _points(
     panel.set_ylim(bottom - room, top + room)
     panel.yaxis.set_major_formatter(PercentFormatter(1))
     panel.yaxis.grid(True)
-    kinds, bars = kinds_of(jobs["pareto"].to_numpy(), jobs["declared"].to_numpy()), np.isfinite(low)
+    kinds, bars = kinds_of(jobs, jobs["pareto"].to_numpy()), np.isfinite(low)
     panel.vlines(x[bars], low[bars], high[bars], colors=[LOOKS[kind]["color"] for kind in kinds[bars]], linewidth=1)
     for kind, look in LOOKS.items():
         if (kinds == kind).any():

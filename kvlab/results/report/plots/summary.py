@@ -19,6 +19,7 @@ LOOKS: dict[str, dict[str, Any]] = {
     "on the front": {"color": COLOURS[0], "marker": "o", "markersize": 6},
     "behind it": {"color": GREY, "marker": "o", "markersize": 4.5},
     "declared bits": {"color": COLOURS[1], "marker": "D", "markersize": 5, "markerfacecolor": "white"},
+    "codec never read": {"color": GREY, "marker": "x", "markersize": 5},
 }
 
 
@@ -62,7 +63,7 @@ def _frontier(ranking: Ranking, measure: str) -> Figure | None:
     panel.set(xlabel=BITS[ranking.bits], ylabel=kl if measure == "kl" else MEASURES[measure])
 
     front = ranking.front(jobs, measure)
-    kinds = kinds_of(front, jobs["declared"].to_numpy())
+    kinds = kinds_of(jobs, front)
     bars = np.isfinite(ends).all(axis=1) & ~lossless
     ends = ends.clip(bottom, top)
     colours = [LOOKS[kind]["color"] for kind in kinds[bars]]
@@ -93,9 +94,10 @@ def _frontier(ranking: Ranking, measure: str) -> Figure | None:
     return figure
 
 
-def kinds_of(front: np.ndarray, declared: np.ndarray) -> np.ndarray:
+def kinds_of(jobs: pd.DataFrame, front: np.ndarray) -> np.ndarray:
     """Each job's key in `LOOKS`."""
-    return np.select([front, declared], ["on the front", "declared bits"], "behind it")
+    unread, declared = (jobs["unread"] != "").to_numpy(), jobs["declared"].to_numpy()
+    return np.select([unread, front, declared], ["codec never read", "on the front", "declared bits"], "behind it")
 
 
 def staircase(x: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -1,0 +1,75 @@
+"""Which protocols a paper's figure or table sets side by side: a model's KL on text, and its task scores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from kvlab.errors import require
+from kvlab.results.curves import Panel
+
+
+@dataclass(frozen=True)
+class ModelColumn:
+    """One model's place in a figure or table: the panels that its KL and its task scores come from, if it has them."""
+
+    model: str
+    kl: Panel | None = None
+    tasks: Panel | None = None
+
+    def panel(self, measure: str) -> Panel | None:
+        return self.kl if measure == "kl" else self.tasks
+
+    @property
+    def panels(self) -> list[Panel]:
+        return list(dict.fromkeys(filter(None, (self.kl, self.tasks))))
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    """`columns` are by title, and `methods` name all curves. `measured_on` holds for every KL that is shown."""
+
+    columns: dict[str, ModelColumn]
+    methods: Sequence[str]
+    measured_on: str
+
+
+def side_by_side(panels: Sequence[Panel], methods: Sequence[str], measures: Sequence[str]) -> SideBySide:
+    """The columns in which to show `measures`. The KL is that along replies only if no panel has one on text."""
+    for measure in measures:
+        require(any(panel.has(measure) for panel in panels), f"No job here has a {measure} to show.")
+    measured_on = "text" if any(panel.measured_on == "text" and panel.has("kl") for panel in panels) else "replies"
+    columns: list[ModelColumn] = []
+    for model in dict.fromkeys(panel.model for panel in panels):
+        own = [panel for panel in panels if panel.model == model]
+        kls = [panel for panel in own if "kl" in measures and panel.measured_on == measured_on and panel.has("kl")]
+        scores = [panel for panel in own if set(measures) != {"kl"} and panel.has("task_score")]
+        columns += _paired(model, kls, scores) or [ModelColumn(model)]
+    titles = {_title(column, columns): column for column in columns}
+    return SideBySide(titles, methods, measured_on)
+
+
+def _paired(model: str, kls: Sequence[Panel], scores: Sequence[Panel]) -> list[ModelColumn]:
+    """A protocol with both measures stands alone. Of the others, a sole one goes beside each of the other kind."""
+    both = [ModelColumn(model, panel, panel) for panel in kls if panel in scores]
+    kls, scores = [panel for panel in kls if panel not in scores], [panel for panel in scores if panel not in kls]
+    if min(len(kls), len(scores)) == 1:
+        return both + [ModelColumn(model, *pair) for pair in product(kls, scores)]
+    return both + [ModelColumn(model, kl=one) for one in kls] + [ModelColumn(model, tasks=one) for one in scores]
+
+
+def _title(column: ModelColumn, columns: Sequence[ModelColumn]) -> str:
+    """The model without its owner on the hub, and the shortest thing that tells its columns apart."""
+    name = column.model.rpartition("/")[2]
+    if any(each.model != column.model and each.model.rpartition("/")[2] == name for each in columns):
+        name = column.model
+    siblings = [each for each in columns if each.model == column.model]
+    rankings = [[panel.ranking for panel in each.panels] for each in siblings]
+    # A protocol that stands in all of the model's columns does not tell them apart.
+    rankings = [[one for one in own if not all(one in other for other in rankings)] for own in rankings]
+    words = [[word for one in own for word in one.title.replace(",", "").split()] for own in rankings]
+    shared = set.intersection(*map(set, words))
+    runners = [" ".join(min(one.jobs["runner"]) for one in own) for own in rankings]
+    differences = [" ".join(word for word in own if word not in shared) for own in words]
+    tags = [" ".join(one.tag for one in own) for own in rankings]
+    detail = next((texts for texts in (runners, differences) if len(set(texts)) == len(texts)), tags)
+    return f"{name} ({own})" if (own := detail[siblings.index(column)]) else name
