@@ -122,7 +122,7 @@ def _places(plans: Mapping[str, Plan]) -> list[_Place]:
 
 
 def _measure_alone(context: Context, plans: Mapping[str, Plan]) -> list[float]:
-    """The KL of each place, with all else exact."""
+    """The KL of each place, with all else exact and unrounded."""
     measured = []
     with reference_trace(context, context.corpus, "hidden") as trace:
         for name, group in progress(_places(plans), "one at a time", "place"):
@@ -130,7 +130,7 @@ def _measure_alone(context: Context, plans: Mapping[str, Plan]) -> list[float]:
                 index: tuple(each if each is group else replace(each, stages=()) for each in own)
                 for index, own in plans[name].groups.items()
             }
-            alone, batch = replace(plans[name], groups=groups), context.settings.backend.batch_size
+            alone, batch = replace(plans[name], groups=groups, rounds_exact=False), context.settings.backend.batch_size
             tokens, _ = measure_drift(context.model, alone, context.corpus, trace.hidden, batch_size=batch)
             measured.append(float(tokens["kl"].mean()))
     return measured
