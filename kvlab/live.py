@@ -1,6 +1,5 @@
 """Policies on a user's own transformers model: a cache for `generate`, and a block for any forward pass."""
 
-import json
 import logging
 import shlex
 from contextlib import AbstractContextManager
@@ -14,18 +13,28 @@ from torch import Tensor
 
 from kvlab.attention.choice import Attention
 from kvlab.cache.saving import SavedCache, save_cache
-from kvlab.cache.tables import calibrated_stages, fit_key, fit_tables, load_tables
+from kvlab.cache.tables import calibrated_stages, fit_key, fit_tables
 from kvlab.codecs.base import Codec
 from kvlab.config.compose import compose_policy
+from kvlab.data.mix import with_mix
 from kvlab.data.sources import Data, load_corpus
 from kvlab.data.windows import Corpus, Window
-from kvlab.errors import InputError, require
+from kvlab.errors import InputError, accepted, require
 from kvlab.eviction.repeating import RepeatPrompts
 from kvlab.files.disk import user_path
 from kvlab.layout import Layout
 from kvlab.measure.calibration import check_user_codecs, gather_samples
+from kvlab.models.adapters import adapter_layers, adapter_settings, adapters_in_effect, unwrap
 from kvlab.models.configs import context_length
-from kvlab.models.identity import identity, layer_devices, require_as_saved, weights_hash
+from kvlab.models.format_1 import require_format_1_cache
+from kvlab.models.identity import (
+    identify,
+    layer_devices,
+    load_model_tables,
+    require_same_model,
+    settings_hash,
+    state_hash,
+)
 from kvlab.models.loading.source import ModelSource
 from kvlab.models.model import Model
 from kvlab.models.paged import LiveCache, Prefill
@@ -39,7 +48,7 @@ from kvlab.policies.policy import Policy
 
 log = logging.getLogger(__name__)
 _WINDOW, _WINDOWS = 1024, 4
-_IDS = "token_ids"
+_IDS, _SHIFTS = "token_ids", "position_shifts"
 
 
 class PagedCache(LiveCache):
@@ -62,8 +71,23 @@ class PagedCache(LiveCache):
         keep_decoded: bool = False,
         attention: Attention = "auto",
     ) -> None:
+        model = unwrap(model)
         super().__init__(model, _plan(model, policy, calibration), prefill, keep_decoded, attention)
+        self._filled_by: _Filler | None = None
+        self._just_loaded = False
         route(model)
+
+    def check_model(self, thorough: bool = True) -> None:
+        """Refuse a model that has changed since it gave the tokens held. Unless `thorough`, only its adapters count."""
+        if self._filled_by is None or not self.get_seq_length():
+            self._filled_by = _Filler(self.owner)
+            return
+        require(
+            self._filled_by.is_unchanged(self.owner, thorough or self._just_loaded),
+            "The tokens in this cache came from another model: its weights, adapters or settings have changed since. "
+            "Undo the change, or use a new cache.",
+        )
+        self._just_loaded = False
 
     @classmethod
     def from_cache(
@@ -72,32 +96,38 @@ class PagedCache(LiveCache):
         """Quantize a `DynamicCache` that `model` has filled. A padded batch needs its `attention_mask`."""
         paged = cls(model, policy, **options)
         paged.adopt(cache, attention_mask)
+        paged.check_model()
         return paged
 
     def save(self, path: str | Path) -> None:
         """Write the pages, the policy and its tables to one safetensors file."""
         self.check_whole()
-        about = {"model": identity(self.owner, self.layout), "prefill": self.prefill}
-        ids = {} if self.ids is None else {_IDS: torch.from_numpy(self.ids)}
-        save_cache(self.batch, user_path(path), about, recurrent_states(self) | ids)
+        self.check_model()
+        about = {"identity": identify(self.owner, exact=True), "prefill": self.prefill}
+        states = recurrent_states(self) | ({} if self.ids is None else {_IDS: torch.from_numpy(self.ids)})
+        save_cache(self.batch, user_path(path), about, states | ({} if self.shifts is None else {_SHIFTS: self.shifts}))
 
     @classmethod
     def load(
         cls, path: str | Path, model: Any, policy: Any = None, keep_decoded: bool = False, attention: Attention = "auto"
     ) -> Self:
         """The cache that `save` wrote for this model. `policy` is needed only if it had code of your own."""
+        model = unwrap(model)
         saved, layout = SavedCache.read(user_path(path)), _known_of(model).layout
-        require(
-            saved.about["model"] == json.loads(json.dumps(identity(model, layout))),
-            f"{path} was made by another model, or by this one in another dtype or with other RoPE settings.",
-        )
+        states = saved.under("states/")
+        if "identity" in saved.about:
+            require_same_model(saved.about["identity"], model, f"The cache {path}")
+        else:
+            require_format_1_cache(saved.about["model"], states.get(_IDS), model, layout, f"The cache {path}")
         plan = saved.with_tables(make_plan(saved.policy() if policy is None else _policy(model, policy), layout))
         plan, devices = _with_prompts(model, plan), layer_devices(model, layout)
         cache = cls(model, plan, saved.about["prefill"], keep_decoded=keep_decoded, attention=attention)
         saved.fill(cache.batch, devices)
-        states = saved.under("states/")
         cache.ids = states.pop(_IDS).numpy() if _IDS in states else None
+        cache.shifts = states.pop(_SHIFTS, None)
         cache.restore({name: x.to(devices[int(name.partition(".")[0])]) for name, x in states.items()})
+        cache.check_model()
+        cache._just_loaded = True
         return cache
 
 
@@ -110,7 +140,27 @@ def apply(
     attention: Attention = "auto",
 ) -> AbstractContextManager[None]:
     """Within the block, each forward pass and `generate` call of `model` sees the policy. See `PagedCache`."""
+    model = unwrap(model)
     return applied(model, _plan(model, policy, calibration), prefill, keep_decoded, attention)
+
+
+class _Filler:
+    """The state of a model at the time when it began to fill a cache."""
+
+    def __init__(self, model: Any) -> None:
+        self._layers = adapter_layers(model)
+        self._adapters, self._state = self._adapters_now(), state_hash(model)
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self  # a fork of the cache has the same model
+
+    def is_unchanged(self, model: Any, thorough: bool) -> bool:
+        if thorough or self._adapters != self._adapters_now():
+            return self._state == state_hash(model)
+        return True
+
+    def _adapters_now(self) -> list[Any]:
+        return [(adapters_in_effect(layer), adapter_settings(layer)) for layer in self._layers]
 
 
 @dataclass
@@ -118,8 +168,8 @@ class _Known:
     """What has been worked out for a model, as a program makes a new cache for every prompt."""
 
     layout: Layout
-    weights: str = ""  # the `weights_hash` that the rest holds for
-    as_saved: bool = False  # they have been compared with the model's files
+    settings: str  # the `settings_hash` that the layout holds for
+    state: str = ""  # the `state_hash` that the tables hold for
     tables: dict[str, Tables] = field(default_factory=dict)
     prompts: RepeatPrompts | None = None
 
@@ -128,10 +178,11 @@ _known: WeakKeyDictionary[Any, _Known] = WeakKeyDictionary()
 
 
 def _known_of(model: Any) -> _Known:
-    require(hasattr(model, "config") and hasattr(model, "generate"), "Pass a transformers causal language model.")
+    require(hasattr(model, "generate"), "Pass a transformers causal language model.")
     require(not model.training, "The model is in training mode. Call model.eval() first.")
-    if model not in _known:
-        _known[model] = _Known(Model(model, _window(model)).layout)
+    settings = settings_hash(model)
+    if model not in _known or _known[model].settings != settings:
+        _known[model] = _Known(Model(model, _window(model)).layout, settings)
     return _known[model]
 
 
@@ -158,20 +209,15 @@ def _with_tables(model: Any, given: Any, calibration: Tensor | None) -> Plan:
     plan = make_plan(_policy(model, given), known.layout)
     fits = bool(calibrated_stages(plan)) and plan.policy.tables is None
     require(fits or calibration is None, "calibration has no effect, as this policy fits no tables. Remove it.")
-    if calibrated_stages(plan) and calibration is None and (weights := weights_hash(model)) != known.weights:
-        known = _known[model] = _Known(known.layout, weights)
     if plan.policy.tables is not None:
-        if source is None:
-            log.warning("This model came from no file, so nothing shows that %s is its own.", plan.policy.tables)
-        elif not known.as_saved:
-            require_as_saved(model, source)
-            known.as_saved = True
-        return load_tables(plan, plan.policy.tables, source.content_hash() if source else None)
+        return load_model_tables(plan, model)
     if not fits:
         return plan
     if calibration is not None:
         require(calibration.ndim == 2, f"calibration must be token ids [windows, tokens], not {calibration.shape}.")
         return _fit(model, plan, Corpus(tuple(Window(ids, torch.arange(len(ids) - 1)) for ids in calibration), ""))
+    if (state := state_hash(model)) != known.state:
+        known.state, known.tables = state, {}
     if fit_key(plan) not in known.tables:
         if source is None:
             raise InputError(
@@ -189,7 +235,11 @@ def _window(model: Any) -> int:
 
 
 def _fit(model: Any, plan: Plan, corpus: Corpus) -> Plan:
-    wrapped = Model(model, _window(model))
+    wrapped, source = Model(model, _window(model)), ModelSource.of(model)
+    # Gradients on prose alone neglect recall. Without a tokenizer there is no text but the caller's token ids.
+    if plan.has("needs_gradients") and source and accepted(source.tokenizer):
+        nothing_scored = Corpus((), "", independent=True)
+        corpus = with_mix(corpus, nothing_scored, source.tokenizer(), len(corpus.windows[0].ids))
     wrapped.check_rope(plan, (len(window.ids) for window in corpus.windows))
     return fit_tables(plan, gather_samples(wrapped, corpus, plan.has("needs_gradients"), seed=0))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from kvlab.cache.group import EXACT_STORES
 from kvlab.cache.store import Pages
 from kvlab.cache.tables import agrees
 from kvlab.codecs.specs import codec_spec, plain, user_classes
-from kvlab.errors import InputError, require
+from kvlab.errors import InputError, JobError, require
 from kvlab.files.disk import atomic
 from kvlab.files.tensors import checksum, read_safetensors
 from kvlab.numerics.casts import without_autocast
@@ -23,7 +24,7 @@ from kvlab.policies.plan import Plan
 from kvlab.policies.policy import Policy
 from kvlab.policies.registry import build_policy, policy_spec, policy_types
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEY = "kvlab_cache"
 
 
@@ -41,8 +42,8 @@ class SavedCache:
         require(_KEY in metadata, f"{path} is not a cache that PagedCache.save wrote.")
         version = metadata.get("format_version")
         require(
-            version == str(FORMAT_VERSION),
-            f"{path} has format version {version}, and this kvlab reads {FORMAT_VERSION}. Upgrade kvlab.",
+            version in ("1", str(FORMAT_VERSION)),
+            f"{path} has format version {version}, and this kvlab reads up to {FORMAT_VERSION}. Upgrade kvlab.",
         )
         whole = metadata.get("sha256") == checksum(metadata[_KEY], tensors)
         require(whole, f"{path} is damaged: its checksum does not match. Save or copy it again.")
@@ -86,7 +87,10 @@ class SavedCache:
 
 @without_autocast()
 def save_cache(batch: BatchCache, path: Path, about: Mapping[str, Any], states: Mapping[str, Tensor]) -> None:
-    """Write `batch` with its policy and tables, further facts `about` it, and the `states` of recurrent layers."""
+    """Write `batch` with its policy and tables, further facts `about` it, and the `states` of recurrent layers.
+
+    The file holds a conversation, so only its owner may read it.
+    """
     plan, first = batch.plan, dict[int, str]()
     owners = {key: first.setdefault(id(tables), key) for key, tables in plan.tables.items()}
     tensors = {"real": torch.from_numpy(batch.real), **{f"states/{name}": x for name, x in states.items()}}
@@ -108,10 +112,15 @@ def save_cache(batch: BatchCache, path: Path, about: Mapping[str, Any], states: 
     facts = {"policy": policy, "plan": _describe(plan), "tables": owners, "fewest_slots": batch.fewest_slots}
     text = json.dumps({**about, **facts})
     require(not path.is_dir(), f"{path} is a folder. Name a file to save the cache in.")
-    with atomic(path) as draft:
-        save_file(
-            tensors, draft, {"format_version": str(FORMAT_VERSION), _KEY: text, "sha256": checksum(text, tensors)}
-        )
+    metadata = {"format_version": str(FORMAT_VERSION), _KEY: text, "sha256": checksum(text, tensors)}
+    try:
+        with atomic(path, private=True) as draft:
+            save_file(tensors, draft, metadata)
+    except (JobError, OSError, SafetensorError) as error:
+        raise JobError(
+            f"Could not save the cache to {path}: {error.__cause__ or error}. The cache and any earlier file there "
+            "are unchanged. Free some space, or name another file."
+        ) from error
 
 
 def _describe(plan: Plan) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,7 +24,10 @@ from kvlab.numerics.casts import working_dtype
 from kvlab.policies.plan import HeadGroup, Plan, Stage
 from kvlab.policies.registry import policy_spec
 
-FORMAT_VERSION = "1"
+FORMAT_VERSION = "2"
+REFIT = "Remove `tables` from the policy to fit new ones."
+# Refuses a model, given the identity that the tables hold, if any, and the hash of their model's files.
+ModelCheck = Callable[[Mapping[str, Any] | None, str], None]
 _CPU, _LONGEST_PROBE = torch.device("cpu"), 4096
 
 
@@ -81,14 +84,17 @@ def kept_tables(tables: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: table.detach().cpu().contiguous().clone() for name, table in tables.items()}
 
 
-def save_tables(plan: Plan, path: Path, model_hash: str, text_hash: str) -> None:
-    """Write the tables with the hashes of the model and the calibration text, and the codecs that they are for."""
+def save_tables(
+    plan: Plan, path: Path, model_hash: str, text_hash: str, identity: Mapping[str, Any] | None = None
+) -> None:
+    """Write the tables with their codecs, hashes of the model's files and of the text, and the model's identity."""
     first: dict[int, str] = {}
     owners = {key: first.setdefault(id(tables), key) for key, tables in plan.tables.items()}
     tensors = {f"{key}/{name}": table.cpu() for key in first.values() for name, table in plan.tables[key].items()}
     metadata = {
         "format_version": FORMAT_VERSION,
         "model": model_hash,
+        "identity": json.dumps(identity),
         "text": text_hash,
         "codecs": yaml.safe_dump(_fitted_for(plan)),
         "shared": yaml.safe_dump({key: owner for key, owner in owners.items() if key != owner}),
@@ -97,25 +103,28 @@ def save_tables(plan: Plan, path: Path, model_hash: str, text_hash: str) -> None
         save_file(tensors, draft, metadata | {"sha256": _checksum(metadata, tensors)})
 
 
-def load_tables(plan: Plan, path: Path, model_hash: str | None, scored_hash: str | None = None) -> Plan:
+def load_tables(plan: Plan, path: Path, model: ModelCheck | str | None, scored_hash: str | None = None) -> Plan:
     """`plan` with the tables in `path`, which must be those of its codecs and, if it is known, of this model.
 
+    `model` checks their identity. Where no model is at hand, as for a trace, it is the hash of the model's files.
     `scored_hash` is that of the text to be scored, on which they must not have been fitted.
     """
-    refit = "Remove `tables` from the policy to fit new ones."
-    with explained("Cannot read the policy's tables: ", f" {refit}"):
+    with explained("Cannot read the policy's tables: ", f" {REFIT}"):
         tensors, metadata = read_safetensors(path)
     version = metadata.get("format_version")
     require(
-        version == FORMAT_VERSION and {"model", "text", "codecs"} <= metadata.keys(),
-        f"{path} is not a file of tables that this kvlab reads (version {version}). {refit}",
+        version in ("1", FORMAT_VERSION) and {"model", "text", "codecs"} <= metadata.keys(),
+        f"{path} is not a file of tables that this kvlab reads (version {version}). {REFIT}",
     )
     written = metadata.pop("sha256", None)
     require(
-        written in (None, _checksum(metadata, tensors)),
-        f"{path} is damaged: its checksum does not match, so a table is changed or missing. Copy it again. {refit}",
+        written == _checksum(metadata, tensors) or (written is None and "identity" not in metadata),
+        f"{path} is damaged: its checksum does not match, so a table is changed or missing. Copy it again. {REFIT}",
     )
-    require(model_hash in (None, metadata["model"]), f"The tables in {path} were fitted on another model. {refit}")
+    if callable(model):
+        model(json.loads(metadata.get("identity", "null")), metadata["model"])
+    else:
+        require(model in (None, metadata["model"]), f"The tables in {path} were fitted on another model. {REFIT}")
     require(
         scored_hash != metadata["text"],
         f"The tables in {path} were fitted on the text to be scored, which would flatter the policy. Score other text.",
@@ -123,14 +132,14 @@ def load_tables(plan: Plan, path: Path, model_hash: str | None, scored_hash: str
     tables: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, table in tensors.items():
         tables[name.partition("/")[0]][name.partition("/")[2]] = table
-    with explained(f"The tables in {path} ", f" {refit}"):
+    with explained(f"The tables in {path} ", f" {REFIT}"):
         saved, owners = _mapping(metadata["codecs"]), _mapping(metadata.get("shared", "{}"))
         for key, wanted in _fitted_for(plan).items():
             require(agrees(saved.get(key), wanted), "were fitted for other codecs or heads.")
         plan = replace(plan, tables={key: tables[str(owners.get(key, key))] for key in _fitted_for(plan)})
         if written is None:
             _check_shapes(plan)
-        if written is None or model_hash is None:
+        if written is None or model is None:
             _try_tables(plan)
     return plan
 
@@ -182,11 +191,13 @@ def probe_site(plan: Plan, group: HeadGroup, stage: Stage, device: torch.device 
     return plan.site(group, stage, positions, torch.float32)
 
 
-def save_policy(plan: Plan, path: Path, model_hash: str, text_hash: str) -> list[Path]:
+def save_policy(
+    plan: Plan, path: Path, model_hash: str, text_hash: str, identity: Mapping[str, Any] | None = None
+) -> list[Path]:
     """Write an ordinary policy file, with its tables beside it if it has any. Returns the files."""
     beside = path.with_suffix(".safetensors")
     if plan.tables:
-        save_tables(plan, beside, model_hash, text_hash)
+        save_tables(plan, beside, model_hash, text_hash, identity)
     spec = policy_spec(replace(plan.policy, tables=Path(beside.name) if plan.tables else None))
     with atomic(path) as draft:
         draft.write_text(yaml.safe_dump(spec, sort_keys=False, default_flow_style=None, width=120), encoding="utf-8")

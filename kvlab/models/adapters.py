@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from kvlab.errors import InputError, require
+from kvlab.models.private import adapters_by_sequence
 
 _WRAPPED = ("base_layer", "original_module")  # where PEFT keeps the module that it has replaced
 
@@ -37,6 +38,8 @@ def adapter_settings(layer: Any) -> dict[str, Any]:
         if isinstance(by_adapter := getattr(layer, name, None), dict)
         and isinstance(by_adapter.get(adapter), int | float)
     }
+    if chosen := adapters_by_sequence(layer):
+        settings["adapter_names"] = " ".join(chosen)
     # PEFT takes a merged adapter out of the weights only in the next pass after it is disabled.
     return settings | ({"merged_but_disabled": True} if layer.merged_adapters and layer.disable_adapters else {})
 

@@ -15,13 +15,14 @@ from kvlab.models.configs import layout_from_config
 from kvlab.models.digests import plain_name
 from kvlab.models.loading.architecture import skeleton
 from kvlab.models.loading.source import ModelSource
-from kvlab.models.positions import RopeSwitch
+from kvlab.models.media import media_tokens
+from kvlab.models.positions import RopeSwitch, has_shifts
 from kvlab.models.settings import module_settings
 
 _SAMPLE, _FEW = 1024, 16  # values of each weight
 
 
-def weight_samples(weights: Mapping[str, Any]) -> dict[str, tuple[float, ...]]:
+def _weight_samples(weights: Mapping[str, Any]) -> dict[str, tuple[float, ...]]:
     """The first values of each matrix, loaded or stored. An offloaded one gives none."""
     samples = {}
     for name, weight in weights.items():
@@ -34,7 +35,7 @@ def weight_samples(weights: Mapping[str, Any]) -> dict[str, tuple[float, ...]]:
 
 def require_samples(weights: Mapping[str, Any], samples: Mapping[str, Sequence[float]], needed: str, what: str) -> None:
     """Refuse `weights` that lack the one `needed`, or differ from a prefix codec's `samples` by more than rounding."""
-    own = weight_samples(weights)
+    own = _weight_samples(weights)
     require(needed in map(plain_name, weights), f"{what} was fitted on another model: this one has no {needed}.")
     for name in own.keys() & samples.keys():
         require(
@@ -62,8 +63,15 @@ def require_format_1_layers(layers: Sequence[Layer], model: Any, what: str) -> N
             require(same, f"{other}: this one has other RoPE frequencies.")
 
 
-def require_format_1_cache(saved: Mapping[str, Any], model: Any, layout: Layout, what: str) -> None:
+def require_format_1_cache(
+    saved: Mapping[str, Any], ids: torch.Tensor | None, model: Any, layout: Layout, what: str
+) -> None:
     """Refuse a model whose layers, RoPE settings, dtype or sample of each weight differ from a saved cache's."""
+    if has_shifts(model):
+        require(
+            ids is not None and media_tokens(model.config).isdisjoint(ids.flatten().tolist()),
+            f"{what} is of format 1, which lacks the positions of the tokens after an image. Feed the prompt again.",
+        )
     digest = hashlib.sha256()
     for weight in model.parameters():
         digest.update(f"{weight.dtype} {list(weight.shape)}".encode())

@@ -1,6 +1,6 @@
 """What transformers' `generate` would do to a live cache out of sight of the model's hooks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any
 
@@ -8,13 +8,54 @@ from torch import Tensor
 
 from kvlab.errors import require
 from kvlab.models.configs import CACHE_ARGUMENT
+from kvlab.models.media import media_tokens
 from kvlab.models.paged import LiveCache
+from kvlab.models.positions import give_shifts
+
+_MEDIA = ("pixel_values", "image_patches", "input_features", "mm_encoder_outputs")  # how such arguments' names begin
 
 
 def watch_generate(kind: Any) -> None:
     """Check the steps that `generate` prepares for models of this class. Those without a live cache are untouched."""
     if not hasattr(kind.prepare_inputs_for_generation, "kvlab_watch"):
         kind.prepare_inputs_for_generation = _watched(kind.prepare_inputs_for_generation)
+    if not hasattr(kind.generate, "kvlab_watch"):
+        kind.generate = _watched_call(kind.generate)
+
+
+def _watched_call(generate: Callable[..., Any]) -> Callable[..., Any]:
+    """`generate` works out positions and encodes images before its first step."""
+
+    @wraps(generate)
+    def watched(model: Any, *args: Any, **options: Any) -> Any:
+        cache = options.get(CACHE_ARGUMENT)
+        if not isinstance(cache, LiveCache) or cache.model() is not model:
+            return generate(model, *args, **options)
+        cache.check_model()
+        prompts = (*args[:1], *(options.get(name) for name in ("inputs", "input_ids", "inputs_embeds")))
+        prompt = next((each for each in prompts if each is not None), None)
+        if prompt is not None and (held := cache.get_seq_length()):
+            _check_media(model, prompt[:, held:], options)
+            give_shifts(model, cache.shifts, prompt)
+        cache.generating = True
+        try:
+            return generate(model, *args, **options)
+        finally:
+            cache.generating = False
+
+    watched.kvlab_watch = True  # type: ignore[attr-defined]
+    return watched
+
+
+def _check_media(model: Any, new_ids: Tensor, options: Mapping[str, Any]) -> None:
+    """Placeholders have the same ids for every image, so an image for cached tokens would go unread."""
+    given = [name for name, value in options.items() if name.startswith(_MEDIA) and value is not None]
+    if given and new_ids.ndim == 2:
+        require(
+            not media_tokens(model.config).isdisjoint(new_ids.flatten().tolist()),
+            f"{given[0]} has no place among the tokens that follow those in the cache, which keeps the images and "
+            "sounds that it was filled with. Leave it out to go on with those, or use a new cache for others.",
+        )
 
 
 def _watched(prepare: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:

@@ -1,6 +1,5 @@
 """One identity for a model: all that decides its cache. Every stored file asks `require_same_model`."""
 
-import hashlib
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -8,25 +7,23 @@ from typing import Any
 
 import torch
 
+from kvlab.cache.tables import REFIT, load_tables
 from kvlab.checkpoints.names import ENCODER
-from kvlab.errors import require
+from kvlab.errors import InputError, require
 from kvlab.files.disk import hash_json
 from kvlab.layout import Layout
 from kvlab.models.adapters import unwrap
+from kvlab.models.backend import Backend
 from kvlab.models.digests import SUM_MODULUS, Digest, stored_digests, weight_digests, weight_stamps
-from kvlab.models.digests import plain_name as plain_name
-from kvlab.models.format_1 import require_samples as require_samples
-from kvlab.models.format_1 import weight_samples as weight_samples
 from kvlab.models.loading.architecture import skeleton
-from kvlab.models.loading.dequantized import stored_weights
 from kvlab.models.loading.source import ModelSource
 from kvlab.models.loading.tiny import tiny_model
 from kvlab.models.settings import config_fields, module_settings, with_defaults
+from kvlab.policies.plan import Plan
 
 Identity = dict[str, Any]  # JSON; docs/reference/formats.md describes it
 
 _OUTPUT_LAYER = re.compile(r"(lm_head|embed_out)\.")
-_SAMPLE = 1024
 _NAMED = 3  # differences in a refusal
 _FLOAT32, _BFLOAT16 = 1e-6, 2**-7  # relative tolerances
 
@@ -42,6 +39,8 @@ def identify(model: Any, exact: bool = False) -> Identity:
         weights = weight_digests(model, exact)
     elif model.family:
         return identify(tiny_model(model.family.lower(), model.seed))
+    elif model.name and (model.files(weights=False) / "adapter_config.json").exists():
+        return identify(model.load(Backend("cpu", "auto")))  # transformers applies the adapter if PEFT is installed
     else:
         seeded = {"seeded": [[int(model.content_hash()[:8], 16)] * 2] * 2} if model.shape else None
         weights, model = seeded or stored_digests(model), skeleton(model.config(), model.trust_remote_code)
@@ -67,9 +66,36 @@ def require_same_model(identity: Mapping[str, Any], model: Any, what: str, remed
     require(not found, f"{what} belongs to another model: {'; '.join(found[:_NAMED])}{more}. {remedy}".strip())
 
 
+def load_model_tables(plan: Plan, model: Any, scored_hash: str | None = None) -> Plan:
+    """`plan` with its policy's saved tables, which must belong to `model`, loaded or as a `ModelSource`."""
+    path = plan.policy.tables
+    assert path is not None
+
+    def check(identity: Mapping[str, Any] | None, files_hash: str) -> None:
+        if identity is None:  # format 1 has only a hash of the model's files
+            source = model if isinstance(model, ModelSource) else ModelSource.of(model)
+            if source is None:
+                raise InputError(
+                    f"The tables in {path} know their model only by its files, and this model came from no file. "
+                    f"Load it with from_pretrained. {REFIT}"
+                )
+            require(source.content_hash() == files_hash, f"The tables in {path} were fitted on another model. {REFIT}")
+            if source is model:
+                return
+            identity = identify(source)
+        require_same_model(identity, model, f"The file of tables {path}", REFIT)
+
+    return load_tables(plan, path, check, scored_hash)
+
+
+def settings_hash(model: Any) -> str:
+    """A hash of a loaded model's config and of its modules' settings, which takes no reading of weights."""
+    return hash_json([config_fields(model.config), module_settings(model)])
+
+
 def state_hash(model: Any) -> str:
-    """A hash that changes whenever a loaded model's identity or dtype does. It is quicker to get than the identity."""
-    return hash_json([config_fields(model.config), module_settings(model), weight_stamps(model)])
+    """A hash that changes whenever a loaded model's exact identity does. It costs about one decoding step."""
+    return hash_json([settings_hash(model), weight_stamps(model)])
 
 
 def _config_differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Iterator[str]:
@@ -138,48 +164,3 @@ def layer_devices(model: Any, layout: Layout) -> dict[int, torch.device]:
         if weight is not None and not weight.is_meta:
             found[module.layer_idx] = weight.device
     return found
-
-
-def fingerprint(model: Any) -> str:
-    """A hash of the dtype, the shape and an even sample of each weight. An offloaded one gives no sample."""
-    digest = hashlib.sha256()
-    for weight in model.parameters():
-        digest.update(f"{weight.dtype} {list(weight.shape)}".encode())
-        if not weight.is_meta:
-            sample = weight.detach().reshape(-1)[:: weight.numel() // _SAMPLE | 1]
-            digest.update(sample.cpu().contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-def weights_hash(model: Any) -> str:
-    """Changes with any value of any weight, as far as its row's sum does. It holds on one device only."""
-    sums = [weight.detach().sum(-1).float().cpu() for weight in model.parameters() if not weight.is_meta]
-    return fingerprint(model) + hashlib.sha256(b"".join(each.numpy().tobytes() for each in sums)).hexdigest()
-
-
-def require_as_saved(model: Any, source: ModelSource) -> None:
-    """Refuse a model whose weights differ from its files' by more than rounding to 16 bits."""
-    if source.family:
-        saved: Mapping[str, Any] = tiny_model(source.family, source.seed).state_dict()
-    else:
-        saved = stored_weights(source.files(), source.trust_remote_code)
-    by_name = {plain_name(name): weight for name, weight in saved.items()}
-    for name, weight in model.named_parameters():
-        other = by_name.get(plain_name(name))
-        if other is not None and other.shape == weight.shape and weight.is_floating_point() and not weight.is_meta:
-            values = other if isinstance(other, torch.Tensor) else other.read(torch.float32)
-            require(
-                torch.allclose(weight.detach().float().cpu(), values, rtol=2**-7, atol=1e-7),
-                f"The policy's tables are for the weights of {source.label}, and this model's {name} has changed since "
-                "it was loaded. Save the model and search again, or use a policy that fits its tables.",
-            )
-
-
-def identity(model: Any, layout: Layout) -> dict[str, Any]:
-    """What a saved cache must have in common with the model that it is loaded for."""
-    config = model.config.get_text_config(decoder=True)
-    layers = [
-        [x.index, x.kv_heads, x.k_channels, x.v_channels, x.window, x.latent, x.reads, "chunked" if x.chunked else None]
-        for x in layout.layers
-    ]
-    return {"weights": fingerprint(model), "layers": layers, "rope": getattr(config, "rope_parameters", None)}

@@ -20,6 +20,8 @@ from kvlab.cache.store import Indices
 from kvlab.errors import require
 from kvlab.layout import Layer
 from kvlab.models.hooks import Counter, ReaderCache
+from kvlab.models.media import media_tokens
+from kvlab.models.positions import take_shifts
 from kvlab.models.recurrent import recurrent_layers, recurrent_states, restore_states
 from kvlab.policies.plan import Plan
 from kvlab.policies.schedule import window_start
@@ -54,6 +56,8 @@ class LiveCache(ReaderCache):
         self.plan, self.prefill, self.model, self.broken = plan, prefill, ref(model), False
         self.batch, self.attention = BatchCache(plan, keep_decoded), resolved(attention)
         self._ids: list[Any] = []  # each pass's. A GPU's stay there until they are asked for, so that no step waits
+        self.shifts: Tensor | None = None  # [batch, 1]: what M-RoPE adds to the positions of text after an image
+        self.generating = False  # within a call of `generate`
         super().__init__(model.config, plan.layout, self._new_reader())
 
     def __copy__(self) -> Self:
@@ -96,10 +100,13 @@ class LiveCache(ReaderCache):
     def reset(self) -> None:
         self.layers = ReaderCache(self.owner.config, self.layout, self.reader).layers
         self.batch, self.broken = BatchCache(self.plan, self.batch.keep_decoded), False
-        self.reader, self.ids = self._new_reader(), None
+        self.reader, self.ids, self.shifts = self._new_reader(), None, None
 
     def check_whole(self) -> None:
         require(not self.broken, "A pass through this cache failed part-way. Call its reset(), or make a new one.")
+
+    def check_model(self, thorough: bool = True) -> None:
+        """A job's model never changes, so only `PagedCache` has something to check before a pass."""
 
     def check_mask(self, mask: Tensor | None, count: int) -> None:
         """Refuse the `mask` of a pass over `count` new tokens unless it shows just the tokens that are held."""
@@ -141,6 +148,7 @@ class LiveCache(ReaderCache):
             super().reorder_cache(chosen % count)
             self.batch.select((chosen % count).numpy())
             self.ids = None if self.ids is None else self.ids[chosen.numpy()]
+            self.shifts = None if self.shifts is None else self.shifts[chosen]
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self.reorder_cache(indices)
@@ -173,6 +181,12 @@ class LiveCache(ReaderCache):
         slots = min(asked, held) if asked > 0 else held + asked
         require(slots >= 0, f"The cache holds {held} tokens, so it cannot drop {-asked}.")
         self.batch.check_crop(slots)
+        if self.shifts is not None and 0 < slots < held:
+            dropped = None if self.ids is None or self.ids.shape[1] < held - slots else self.ids[:, slots - held :]
+            require(
+                dropped is not None and media_tokens(self.owner.config).isdisjoint(dropped.flatten().tolist()),
+                "A cache cannot drop an image, or tokens that may be one, as later positions move. Use a new cache.",
+            )
         recorded = all(layer.record_past for _, layer in recurrent_layers(self))
         require(
             recorded or slots == held,
@@ -181,6 +195,7 @@ class LiveCache(ReaderCache):
         if recorded and held:
             super().crop(slots - held)
         self.batch.crop(slots)
+        self.shifts = self.shifts if slots else None
         self.ids = None if self.ids is None else self.ids[:, : slots - held or None]
 
     def adopt(self, other: Any, mask: Tensor | None) -> None:
@@ -202,6 +217,7 @@ class LiveCache(ReaderCache):
             self.batch.feed(layer.index, k, v)
         self.batch.end()
         self.restore(recurrent_states(other))
+        self.shifts = take_shifts(self.owner, shape[0])
 
     def restore(self, states: Mapping[str, Tensor]) -> None:
         """Bring transformers' side of a new cache in step with `batch`."""

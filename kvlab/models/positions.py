@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from kvlab.errors import require
 from kvlab.policies.plan import Plan
@@ -47,10 +48,27 @@ def forget_longer_sequences(model: Any, device: torch.device) -> None:
             model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=device), use_cache=False)
 
 
-def places_images(model: Any, inputs: Mapping[str, Any], held: int) -> bool:
-    """Whether M-RoPE gives this call's tokens other positions than their count, for an image in it or before it."""
-    if not hasattr(model.base_model, "rope_deltas"):
-        return False
-    shifts = model.base_model.rope_deltas
-    shown = any(value is not None for name, value in inputs.items() if name.endswith(("_grid_thw", "encoder_outputs")))
-    return shown or bool(held and shifts is not None and shifts.any())
+def has_shifts(model: Any) -> bool:
+    """Whether the model has M-RoPE, under which an image shifts the positions of the tokens after it."""
+    return hasattr(model.base_model, "rope_deltas")
+
+
+def shows_images(inputs: Mapping[str, Any]) -> bool:
+    """Whether a call's arguments hold an image or a video that M-RoPE would place."""
+    grids = (value for name, value in inputs.items() if name.endswith("_grid_thw"))
+    return any(grid is not None for grid in grids) or bool(inputs.get("mm_encoder_outputs"))
+
+
+def take_shifts(model: Any, batch: int) -> Tensor | None:
+    """Each sequence's shift, `[batch, 1]`, which the model has noted for the last prompt that it saw, if any."""
+    shifts: Tensor | None = getattr(model.base_model, "rope_deltas", None)
+    if shifts is None or not shifts.any() or batch % len(shifts):
+        return None
+    return shifts.repeat_interleave(batch // len(shifts), 0).cpu()  # generate notes them before it makes its beams
+
+
+def give_shifts(model: Any, shifts: Tensor | None, tokens: Tensor) -> None:
+    """Make the model go on with a cache's own `shifts` for `tokens`, in which each prompt may stand for its beams."""
+    if has_shifts(model):
+        own = None if shifts is None else shifts[:: max(len(shifts) // len(tokens), 1)].to(tokens.device)
+        model.base_model.rope_deltas = own

@@ -1,4 +1,4 @@
-"""Every private name of transformers and of torch's modules that kvlab uses. pyproject.toml bounds their versions."""
+"""Every private name of transformers and of torch's modules that is used. pyproject.toml bounds their versions."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,3 +32,9 @@ def saved_tensors(module: Any) -> dict[str, Any]:
     """A module's own parameters and persistent buffers. `state_dict` would also walk every module below it."""
     own = {**module._parameters, **module._buffers}
     return {name: x for name, x in own.items() if x is not None and name not in module._non_persistent_buffers_set}
+
+
+def adapters_by_sequence(layer: Any) -> list[str]:
+    """The `adapter_names` of a running PEFT call. They reach an adapter's layer only through a hook."""
+    hooks = layer._forward_pre_hooks.values()
+    return [name for hook in hooks for name in getattr(hook, "keywords", {}).get("adapter_names", ())]

@@ -19,7 +19,7 @@ from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.generating import watch_generate
 from kvlab.models.hooks import Counter, HybridCounter, ReaderCache, hooked, text_configs
 from kvlab.models.paged import LiveCache, Prefill, check_prefill
-from kvlab.models.positions import RopeSwitch, places_images
+from kvlab.models.positions import RopeSwitch, give_shifts, has_shifts, shows_images, take_shifts
 from kvlab.policies.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ class _Router:
         self._configs = text_configs(model)
         self._switch = RopeSwitch.of(model.config)
         self._running: ReaderCache | None = None
+        self._shows_images = False  # in the running pass
         self._stack = ExitStack()
         watch_generate(type(model))
         if not hasattr(model, "kvlab_hooks"):  # a deep copy of a model brings the hooks along
@@ -60,6 +61,8 @@ class _Router:
         if isinstance(cache, LiveCache):
             require(cache.model() is model, "This cache was made for another model.")
             cache.check_mask(mask, count)
+            if not cache.generating:
+                cache.check_model(thorough=count > 1)
         cache.real = mask[:, -count:].bool() if padded and not bool(mask[:, -count:].all()) else None
         self._place(model, cache, inputs, tokens, padded)
         length = int(mask.sum(1).max()) if padded else cache.get_seq_length() + count
@@ -80,7 +83,11 @@ class _Router:
     def _place(self, model: Any, cache: ReaderCache, inputs: dict[str, Any], tokens: Tensor, padded: bool) -> None:
         """Check the positions in `inputs`, or set them where the model would count padding or miss cached tokens."""
         held, count, mask = cache.get_seq_length(), tokens.shape[1], inputs.get("attention_mask")
-        if places_images(model, inputs, held):
+        self._shows_images = has_shifts(model) and shows_images(inputs)
+        shifts = cache.shifts if isinstance(cache, LiveCache) else None
+        if held and inputs.get("position_ids") is None:
+            give_shifts(model, shifts, tokens)
+        if self._shows_images or shifts is not None:
             require(
                 not _plan_of(cache).undoes_rope,
                 "This policy undoes RoPE, which kvlab cannot do for the M-RoPE positions that an image brings. "
@@ -110,6 +117,8 @@ class _Router:
             if isinstance(cache, LiveCache):
                 cache.broken = False
                 cache.batch.end()
+                if self._shows_images:
+                    cache.shifts = take_shifts(cache.owner, len(cache.batch.real))
 
     def refuse_bypass(self, *_: Any) -> None:
         require(

@@ -1,10 +1,12 @@
 """What decides a model's cache beside its weights: its config, and the numbers that its modules hold."""
 
 import copy
+import inspect
 import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from transformers import CONFIG_MAPPING
 
+from kvlab.files.disk import hash_file, hash_json
 from kvlab.models.adapters import adapter_layers, adapter_settings, parts_in_effect
 from kvlab.models.digests import plain_name
 from kvlab.models.positions import RopeSwitch
@@ -89,4 +92,6 @@ def module_settings(model: Any) -> dict[str, Any]:
             if name.endswith(frequencies) and (not buffer.is_meta or hasattr(module, "config")):
                 own[name] = (getattr(type(module)(module.config), name) if buffer.is_meta else buffer).tolist()
         settings |= {plain_name(f"{path}.{name}".lstrip(".")): value for name, value in own.items()}
-    return settings
+    remote = {type(each) for each in model.modules() if type(each).__module__.startswith("transformers_modules.")}
+    code = sorted({hash_file(Path(inspect.getfile(kind))) for kind in remote})
+    return settings | ({"the hash of its remote code": hash_json(code)[:12]} if code else {})

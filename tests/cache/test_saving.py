@@ -1,7 +1,9 @@
 import random
+import resource
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -92,9 +94,9 @@ def test_another_model_policy_or_version_is_refused(tmp_path):
     with pytest.raises(kvlab.InputError, match="another policy"):
         kvlab.PagedCache.load(path, model(), f"{POLICY} mode.bits=3")
     with safe_open(path, "pt") as file:
-        save_file(load_file(path), tmp_path / "later", file.metadata() | {"format_version": "2"})
+        save_file(load_file(path), tmp_path / "later", file.metadata() | {"format_version": "3"})
     save_file(load_file(path), tmp_path / "bare")
-    for name, cause in {"later": "version 2", "bare": "not a cache", "absent": "no file"}.items():
+    for name, cause in {"later": "version 3", "bare": "not a cache", "absent": "no file"}.items():
         with pytest.raises(kvlab.InputError, match=cause):
             kvlab.PagedCache.load(tmp_path / name, model())
 
@@ -108,3 +110,23 @@ def test_any_damage_is_refused(tmp_path):
             (tmp_path / "damaged").write_bytes(damaged)
             with pytest.raises(kvlab.InputError):
                 kvlab.PagedCache.load(tmp_path / "damaged", model())
+
+
+def test_only_its_owner_can_read_a_saved_cache(tmp_path):
+    saved(tmp_path / "cache")
+    assert (tmp_path / "cache").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_failed_write_names_its_cause_and_keeps_the_earlier_file(tmp_path, monkeypatch):
+    cache, before = saved(tmp_path / "cache"), (tmp_path / "cache").read_bytes()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(kvlab.JobError, match=r"Could not save the cache.*File too large"):
+            cache.save(tmp_path / "cache")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    monkeypatch.setattr("kvlab.cache.saving.save_file", Mock(side_effect=OSError(28, "No space left on device")))
+    with pytest.raises(kvlab.JobError, match=r"No space left.*name another file"):
+        cache.save(tmp_path / "cache")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]

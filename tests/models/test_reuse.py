@@ -1,10 +1,14 @@
 """A cache or tables that were made for other tokens or other weights are never used in silence."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 import kvlab
+import kvlab.live
 from kvlab.cache.tables import save_policy
+from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.loading.source import ModelSource
 from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 from tests.models.oracle import step, tokens
@@ -60,7 +64,7 @@ def test_tables_are_fitted_again_when_the_weights_change():
 
 
 @pytest.mark.parametrize("from_files", [False, True])
-def test_saved_tables_are_refused_once_the_weights_change(from_files, tmp_path):
+def test_tables_with_only_a_hash_of_the_files_are_refused_once_the_weights_change(from_files, tmp_path):
     hf = tiny_model()
     if from_files:
         hf.save_pretrained(tmp_path / "model")
@@ -70,5 +74,37 @@ def test_saved_tables_are_refused_once_the_weights_change(from_files, tmp_path):
     save_policy(plan, tmp_path / "policy.yaml", ModelSource.of(hf).content_hash(), "")
     assert kvlab.PagedCache(hf, tmp_path / "policy.yaml").plan.tables
     hf.load_state_dict(change(tiny_model()).state_dict())
-    with pytest.raises(kvlab.InputError, match=r"v_proj\.weight has changed"):
+    with pytest.raises(kvlab.InputError, match=r"v_proj\.weight has other values"):
         kvlab.PagedCache(hf, tmp_path / "policy.yaml")
+    hf.tiny_origin, hf.name_or_path = None, ""
+    with pytest.raises(kvlab.InputError, match="came from no file"):
+        kvlab.PagedCache(hf, tmp_path / "policy.yaml")
+
+
+def test_gradients_are_fitted_on_the_mix_beside_the_given_tokens(monkeypatch):
+    gather = Mock(wraps=kvlab.live.gather_samples)
+    monkeypatch.setattr("kvlab.live.gather_samples", gather)
+    for policy, mixed in {"mode=transform policy.page_size=8": 3, "mode=fp8_per_head": 0}.items():
+        kvlab.PagedCache(model(), policy, calibration=tokens(32))
+        corpus = gather.call_args.args[1]
+        assert (corpus.mixed, len(corpus.windows)) == (mixed, mixed + 1)
+
+
+@pytest.mark.parametrize("use", ["generate", "prompt", "save"])
+def test_a_used_cache_refuses_its_model_once_that_has_changed(use, tmp_path):
+    hf = tiny_model()
+    cache = kvlab.PagedCache(hf, POLICY)
+    text = torch.cat([tokens(20), generate(hf, tokens(20), cache)], 1)
+    uses = {
+        "generate": lambda: generate(hf, text, cache),
+        "prompt": lambda: hf(tokens(5), **{CACHE_ARGUMENT: cache}),
+        "save": lambda: cache.save(tmp_path / "cache"),
+    }
+    change(hf)
+    with pytest.raises(kvlab.InputError, match="have changed since"):
+        uses[use]()
+    hf.load_state_dict(tiny_model().state_dict())
+    uses[use]()
+    change(hf)
+    cache.reset()
+    assert generate(hf, text, cache).shape == (1, 12)

@@ -1,0 +1,87 @@
+"""A live or saved cache keeps its own images, and the positions that they gave the tokens after them."""
+
+import copy
+
+import pytest
+import torch
+
+import kvlab
+from kvlab.models.configs import CACHE_ARGUMENT
+from kvlab.models.format_1 import require_format_1_cache
+from tests.models.oracle import tokens
+from tests.models.test_paged import generate
+from tests.models.test_positions import no_gradients, qwen_with_an_image  # noqa: F401
+
+MORE = tokens(3, seed=1) % 240
+
+
+def stock_logits(ids, image):
+    """Of `MORE` after the prompt, from one pass of a model that has seen nothing else."""
+    text = torch.cat([ids, MORE], 1)
+    image = image and image | {"mm_token_type_ids": (text == 250).int()}
+    return qwen_with_an_image()[0](text, **image).logits[:, -3:]
+
+
+def filled(hf, ids, image):
+    hf(ids, **image, **{CACHE_ARGUMENT: (cache := kvlab.PagedCache(hf, "none"))})
+    return cache
+
+
+def assert_goes_on(hf, cache, ids, image):
+    right, text = stock_logits(ids, image), torch.cat([ids, MORE], 1)
+    options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    generated = hf.generate(text, **{CACHE_ARGUMENT: copy.deepcopy(cache)}, **options).logits[0]
+    torch.testing.assert_close(generated, right[:, -1], atol=1e-4, rtol=0)
+    hf.model.rope_deltas = torch.tensor([[-17]])  # as another prompt leaves it
+    torch.testing.assert_close(hf(MORE, **{CACHE_ARGUMENT: cache}).logits, right, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("by_generate", [False, True])
+def test_a_saved_cache_keeps_the_positions_after_its_image(by_generate, tmp_path):
+    hf, ids, image = qwen_with_an_image()
+    if by_generate:
+        generate(hf, ids, cache := kvlab.PagedCache(hf, "none"), **image, max_new_tokens=1)
+    else:
+        cache = filled(hf, ids, image)
+    filled(hf, ids[:, 15:], {})
+    cache.save(tmp_path / "cache")
+    fresh = qwen_with_an_image()[0]
+    assert_goes_on(fresh, kvlab.PagedCache.load(tmp_path / "cache", fresh), ids, image)
+
+
+def test_a_cache_of_text_takes_no_positions_from_another_prompts_image():
+    hf, ids, image = qwen_with_an_image()
+    text, pictured = filled(hf, ids[:, 15:], {}), filled(hf, ids, image)
+    assert_goes_on(hf, text, ids[:, 15:], {})
+    assert_goes_on(hf, pictured, ids, image)
+
+
+def test_a_converted_cache_and_its_repeats_keep_the_positions():
+    hf, ids, image = qwen_with_an_image()
+    cache = kvlab.PagedCache.from_cache(hf, "none", hf(ids, **image)[CACHE_ARGUMENT])
+    cache.batch_repeat_interleave(2)
+    logits = hf(MORE.expand(2, -1), **{CACHE_ARGUMENT: cache}).logits
+    torch.testing.assert_close(logits, stock_logits(ids, image).expand(2, -1, -1), atol=1e-4, rtol=0)
+
+
+def test_beams_give_the_stock_text():
+    hf, ids, image = qwen_with_an_image()
+    text = generate(hf, ids, **image, num_beams=2)
+    assert torch.equal(generate(hf, ids, kvlab.PagedCache(hf, "none"), **image, num_beams=2), text)
+
+
+def test_a_cache_does_not_answer_for_another_image_or_drop_its_own():
+    hf, ids, image = qwen_with_an_image()
+    cache = filled(hf, ids, image)
+    with pytest.raises(kvlab.InputError, match="keeps the images"):
+        generate(hf, torch.cat([ids, MORE], 1), cache, pixel_values=-image["pixel_values"])
+    with pytest.raises(kvlab.InputError, match="cannot drop an image"):
+        cache.crop(3)
+    cache.crop(20)
+    assert_goes_on(hf, cache, ids[:, :20], image)
+
+
+def test_a_cache_of_format_1_that_held_an_image_is_refused():
+    hf, ids, _ = qwen_with_an_image()
+    with pytest.raises(kvlab.InputError, match="lacks the positions"):
+        require_format_1_cache({}, ids, hf, kvlab.PagedCache(hf, "none").layout, "The cache")
