@@ -238,8 +238,7 @@ def _fit(model: Any, plan: Plan, corpus: Corpus) -> Plan:
     wrapped, source = Model(model, _window(model)), ModelSource.of(model)
     # Gradients on prose alone neglect recall. Without a tokenizer there is no text but the caller's token ids.
     if plan.has("needs_gradients") and source and accepted(source.tokenizer):
-        nothing_scored = Corpus((), "", independent=True)
-        corpus = with_mix(corpus, nothing_scored, source.tokenizer(), len(corpus.windows[0].ids))
+        corpus = with_mix(corpus, corpus, source.tokenizer(), len(corpus.windows[0].ids))
     wrapped.check_rope(plan, (len(window.ids) for window in corpus.windows))
     return fit_tables(plan, gather_samples(wrapped, corpus, plan.has("needs_gradients"), seed=0))
 
