@@ -114,7 +114,7 @@ def test_a_rescaled_adapter_is_refused_for_as_long_as_it_is_rescaled(files):
     assert all(read() for read in readers(files, model).values())
 
 
-@pytest.mark.filterwarnings("ignore:Found missing adapter keys")
+@pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_model_with_another_config_is_refused(files, name):
     options, cause = CONFIGS[name]

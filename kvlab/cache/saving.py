@@ -64,7 +64,8 @@ class SavedCache:
         same = agrees({"evict": None} | self.about["plan"], _describe(plan))
         require(same, f"{self.path} was made under another policy.")
         tables = {owner: self.under(f"tables/{owner}/") for owner in self.about["tables"].values()}
-        return replace(plan, tables={key: tables[owner] for key, owner in self.about["tables"].items()})
+        by_stage = {key: tables[owner] for key, owner in self.about["tables"].items()}
+        return replace(plan, tables=by_stage, rounds_exact=self.about.get("rounds_exact", False))  # format 1 has none
 
     def fill(self, batch: BatchCache, devices: Mapping[int, torch.device]) -> None:
         """Give an empty `batch` these pages, each layer's on its device."""
@@ -110,7 +111,7 @@ def save_cache(batch: BatchCache, path: Path, about: Mapping[str, Any], states: 
     builtin = type(plan.policy) in policy_types().values() and not user_classes(plan.policy)
     policy = policy_spec(replace(plan.policy, tables=None)) if builtin else None
     facts = {"policy": policy, "plan": _describe(plan), "tables": owners, "fewest_slots": batch.fewest_slots}
-    text = json.dumps({**about, **facts})
+    text = json.dumps({**about, **facts, "rounds_exact": plan.rounds_exact})
     require(not path.is_dir(), f"{path} is a folder. Name a file to save the cache in.")
     metadata = {"format_version": str(FORMAT_VERSION), _KEY: text, "sha256": checksum(text, tensors)}
     try:

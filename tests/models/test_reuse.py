@@ -84,7 +84,7 @@ def test_tables_with_only_a_hash_of_the_files_are_refused_once_the_weights_chang
 def test_gradients_are_fitted_on_the_mix_beside_the_given_tokens(monkeypatch):
     gather = Mock(wraps=kvlab.live.gather_samples)
     monkeypatch.setattr("kvlab.live.gather_samples", gather)
-    for policy, mixed in {"mode=transform policy.page_size=8": 3, "mode=fp8_per_head": 0}.items():
+    for policy, mixed in {"mode=transform policy.page_size=8": 3, "mode=fp8_per_head policy.page_size=8": 0}.items():
         kvlab.PagedCache(model(), policy, calibration=tokens(32))
         corpus = gather.call_args.args[1]
         assert (corpus.mixed, len(corpus.windows)) == (mixed, mixed + 1)
