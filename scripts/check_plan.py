@@ -27,7 +27,7 @@ from kvlab.models.loading.source import ModelSource
 from kvlab.policies.engines.hardware import CARDS, card
 from kvlab.results.report.layout import table_text
 from kvlab.serving.server import MIB, Deployment
-from kvlab.serving.table import refusal, servers
+from kvlab.serving.table import servers
 
 LOGS = Path(__file__).parents[1] / "results/plan_checks/vllm_logs.csv"
 
@@ -66,12 +66,17 @@ def logs_table(logs: pd.DataFrame) -> str:
 def unknown_to_vllm(source: Path) -> list[str]:
     """The flags and cache types in any card's launch lines that the source does not list."""
     flags = set(re.findall(r'"(--[\w-]+)"', (source / "vllm/engine/arg_utils.py").read_text()))
+    flags |= (
+        {"--host"}
+        if re.search(r"^    host:", (source / "vllm/entrypoints/common/cli_args.py").read_text(), re.M)
+        else set()
+    )
     listed = re.search(r"^CacheDType = Literal\[(.*?)\]", (source / "vllm/config/cache.py").read_text(), re.M | re.S)
     words = set()
     for gpu in (name for name, each in CARDS.items() if each.platform == "cuda"):
         for model in ("llama3_1b", "llama3_8b"):
-            for server in vllm_servers(model, gpu, 2, 0.92, 256, None):
-                if not refusal(server):
+            for server in vllm_servers(model, gpu, 16, 0.92, 256, None):
+                if not server.refusal:
                     line = server.command(server.sequences)
                     words |= {*re.findall(r"--[\w-]+", line), *re.findall(r"--kv-cache-dtype (\S+)", line)}
     print("Checked:", *sorted(words))
@@ -79,10 +84,10 @@ def unknown_to_vllm(source: Path) -> list[str]:
 
 
 def start(command: str) -> dict:
-    """Start a launch line as it is printed. Its address and the detail of its log come from the environment."""
+    """Start a launch line as it is printed. Its port and the detail of its log come from the environment."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    own = {"LLAMA_ARG_HOST": "127.0.0.1", "LLAMA_ARG_PORT": str(port), "LLAMA_ARG_THREADS": "1"}
+    own = {"LLAMA_ARG_PORT": str(port), "LLAMA_ARG_THREADS": "1"}
     own |= {"LLAMA_LOG_VERBOSITY": "4", "LLAMA_ARG_LOG_VERBOSITY": "4"}  # builds differ in its name
     opener, resident = urllib.request.build_opener(urllib.request.ProxyHandler({})), None
     with tempfile.TemporaryFile("w+", errors="replace") as log:

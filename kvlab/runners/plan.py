@@ -1,7 +1,10 @@
 """runner=plan: how many sequences fit under each option of each engine, with launch lines and a recommendation."""
 
+import json
+import re
+import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,19 +16,21 @@ from kvlab.errors import require
 from kvlab.jobs.job import Runner
 from kvlab.measure.context import Context
 from kvlab.measure.outcome import Outcome
-from kvlab.measure.recall import MOST_SAMPLES
+from kvlab.measure.recall import MOST_SAMPLES, Recall
 from kvlab.models.loading.sizes import model_sizes
 from kvlab.options import Count, Distinct, Positive
 from kvlab.policies.engines.hardware import card
 from kvlab.results.folders import Folders
-from kvlab.serving.choice import Limits
-from kvlab.serving.losses import Loss, earlier_rows, measure
+from kvlab.results.verdict import contexts_to_keep
+from kvlab.serving.choice import Candidate, next_to_measure, recommend
+from kvlab.serving.evidence import Evidence, Limits, Loss
+from kvlab.serving.losses import Measured, earlier_measurements, measure
 from kvlab.serving.server import Deployment, Server
-from kvlab.serving.table import EngineName, plan_rows, refusal, servers
-from kvlab.serving.text import plan_text
+from kvlab.serving.table import EngineName, not_offered, plan_row, servers
+from kvlab.serving.text import answer_text, measuring_text, options_text
 
 _CONTEXT, _MEMORY_GB = 8192, 16
-_UTILIZATION = {"cuda": 0.92, "metal": 0.66, "cpu": 0.75}
+_BUILTIN_TOKENS = 2**16  # that the built-in text holds under any tokenizer, with room to spare
 
 
 @dataclass(frozen=True)
@@ -46,9 +51,9 @@ class Planner(Runner):
     gguf: Path | None = None
     results: tuple[Path, ...] = ()
     measure: tuple[Loss, ...] = ()
-    task_samples: Annotated[Count, Field(le=MOST_SAMPLES)] = 8
+    task_samples: Annotated[Count, Field(le=MOST_SAMPLES)] | None = None
     kl: Annotated[float, Field(ge=0)] | None = None
-    task_drop: Annotated[float, Field(ge=0, le=1)] | None = None
+    task_drop: Annotated[float, Field(gt=0, lt=1)] | None = None
 
     def __post_init__(self) -> None:
         require(card(self.gpu).platform == "cuda" or self.gpus == 1, f"gpus must be 1 for {self.gpu}.")
@@ -61,32 +66,111 @@ class Planner(Runner):
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
         settings, every = context.settings, self._servers(context)
-        reasons = " ".join(dict.fromkeys(refusal(each) or "" for each in every if each.option.baseline))
-        require(not all(map(refusal, every)), f"No engine serves {settings.model.label} on {self.gpu}. {reasons}")
+        platform = card(self.gpu).platform
+        baselines = [each for each in every if each.option.baseline]
+        served = [each for each in baselines if platform in each.support.platforms] or baselines
+        reasons = " ".join(dict.fromkeys(each.refusal or "" for each in served))
+        require(
+            not all(each.refusal for each in every), f"No engine serves {settings.model.label} on {self.gpu}. {reasons}"
+        )
         require(not (settings.model.shape and (self.measure or self.results)), "model=random has no real loss.")
         if "tasks" not in self.measure:
             settings.refuse("plan.task_samples", "unless plan.measure has tasks")
+        else:
+            self._recall(context)
         if self.results:
             Folders(self.results)
         if self.measure:
-            return context.input_hashes()
+            return self._measuring(context).input_hashes()
         for key in ("data.*", "calibration.*", "cache.*", "backend.dtype", "backend.batch_size", "backend.device_map"):
             settings.refuse(key, "without plan.measure")
         return {}
 
     def run(self, context: Context) -> Sequence[Outcome]:
-        label, every = context.settings.model.label, self._servers(context)
-        running, limits = [each for each in every if not refusal(each)], Limits(self.kl, self.task_drop, self.sequences)
-        earlier = earlier_rows(context, self.results) if self.results else []
-        lossy = [each.option for each in running if self.measure and each.sequences and not each.option.baseline]
-        new = [row for option in lossy for row in measure(context, option, set(self.measure), self.task_samples)]
-        rows = plan_rows(running, [*earlier, *(row.summary for row in new)], limits)
-        text = plan_text(label, every, rows, limits)
+        label, every, limits = context.settings.model.label, self._servers(context), self._limits(context)
+        running = [each for each in every if not each.refusal]
+        earlier = earlier_measurements(context, self.results) if self.results else []
+        new = self._measure(context, running)
+        candidates = []
+        for server in running:
+            found = (*earlier, *map(Measured.of, new))
+            own = [each.measurement for each in found if each.is_of(server.option, server.model.layout)]
+            candidates.append(Candidate(server, Evidence.of(own, limits)))
+        best = recommend(candidates, limits)
+        following = next_to_measure(candidates, best, limits)
+        answer = answer_text(candidates, best, limits)
+        shortfall = "" if best else answer.splitlines()[0]
         if self.results and not earlier:
-            text += f"\nplan.results holds no job of runner=evaluate, tasks or plan for {label}."
-        best = next((row for row in rows if row["recommended"]), {"engine": "", "option": "", "sequences": 0})
-        summary = {"recommended": f"{best['engine']} {best['option']}".strip(), "sequences": best["sequences"]}
-        return [Outcome(summary, {"plan": pd.DataFrame(rows)}, text=text), *new]
+            answer += (
+                f"\nplan.results holds no job of runner=evaluate, tasks or plan with an engine's cache for {label}."
+            )
+        if following:
+            answer += "\n" + measuring_text(following, self._command(context, following))
+        rows = [plan_row(each, each is best) for each in candidates]
+        tables = {name: pd.DataFrame(own) for name, own in (("plan", rows), ("not_offered", not_offered(every))) if own}
+        summary = {"recommended": best.name if best else "", "sequences": best.server.sequences if best else 0}
+        text = options_text(label, answer, candidates, rows, following)
+        return [Outcome(summary | {"answer": answer}, tables, text=text, shortfall=shortfall), *new]
+
+    def _limits(self, context: Context) -> Limits:
+        return Limits(self._servers(context)[0].deployment.context, self.kl, self.task_drop, self.sequences)
+
+    def _recall(self, context: Context) -> Recall:
+        """The lookups. Unless the user chose their number, there are enough to settle the limit."""
+        recall = Recall.usual(self._lengthened(context), self.task_samples or 1)
+        return recall if self.task_samples else recall.to_settle(self._limits(context).most_drop)
+
+    def _lengthened(self, context: Context) -> Context:
+        """With windows that are long enough to settle this plan, unless the user chose their length."""
+        data = context.settings.data
+        if context.settings.was_given("data.window"):
+            return context
+        longest = self._servers(context)[0].model.context or data.window
+        return context.changed(
+            data=replace(data, window=max(min(data.window, longest), self._limits(context).shortest))
+        )
+
+    def _measuring(self, context: Context) -> Context:
+        """Lookups make their own prompts, so only a KL needs text of that length."""
+        return self._lengthened(context) if "kl" in self.measure else context
+
+    def _measure(self, context: Context, running: Sequence[Server]) -> list[Outcome]:
+        if not self.measure:
+            return []
+        recall = self._recall(context) if "tasks" in self.measure else None
+        lossy = [each.option for each in running if each.sequences and not each.option.baseline]
+        made = (
+            one for option in lossy for one in measure(self._measuring(context), option, "kl" in self.measure, recall)
+        )
+        limit = {"task_limit": self._limits(context).most_drop}
+        return [replace(one, summary={**one.summary, **limit}) if "tasks" in one.tables else one for one in made]
+
+    def _command(self, context: Context, candidate: Candidate) -> str:
+        """The command that repeats this plan, and measures the candidate on enough to settle it."""
+        source, server, evidence = context.settings.model, candidate.server, candidate.evidence
+        keys: dict[str, Any] = {"runner": "tasks" if evidence.needs_own_questions else "plan"}
+        if source.family:
+            keys |= {"model": "tiny", "model.family": source.family, "model.seed": source.seed}
+        else:
+            keys |= {"model": "hf", "model.name": server.model_name, "model.revision": source.revision}
+            keys["model.trust_remote_code"] = source.trust_remote_code or None
+        keys["backend.device_map"] = "auto" if self.gpus > 1 and not source.family else None
+        if evidence.needs_own_questions:
+            return f"{_line(keys | {'tasks.path': 'QUESTIONS.jsonl'})} {server.option.overrides}"
+        kept = "gpu", "gpus", "memory_gb", "utilization", "sequences", "gguf", "results", "kl", "task_drop"
+        keys |= {f"plan.{key}": getattr(self, key) for key in kept if getattr(self, key) != getattr(Planner, key)}
+        keys |= {"plan.context": server.deployment.context, "plan.engines": [server.option.policy.type]}
+        keys |= {"plan.options": [server.option.name], "plan.measure": evidence.limits.needed}
+        if server.engine != "llama.cpp":
+            keys.pop("plan.gguf", None)
+        # Evidence that was long enough and still left the option open takes more of the same.
+        if "tasks" in evidence.lacking and evidence.strength("tasks") > contexts_to_keep(evidence.limits.most_drop):
+            keys["plan.task_samples"] = min(2 * evidence.strength("tasks"), MOST_SAMPLES)
+        if "kl" in evidence.lacking:
+            windows = 4 * evidence.strength("kl")
+            keys["data"] = "wikitext2" if max(windows, 1) * evidence.limits.shortest > _BUILTIN_TOKENS else None
+            keys["data.windows"] = windows if windows > context.settings.data.windows else None
+        return _line(keys)
 
     def _servers(self, context: Context) -> list[Server]:
         source, chosen = context.settings.model, card(self.gpu)
@@ -98,7 +182,22 @@ class Planner(Runner):
             f"plan.context asks for {tokens} tokens, past the context of {model.context} of {source.label}. Lower it.",
         )
         memory = round(self.memory_gb * 1e9) if self.memory_gb else chosen.memory_bytes or _MEMORY_GB * 10**9
-        share = self.utilization or _UTILIZATION[chosen.platform]
-        deployment = Deployment(model, chosen, self.gpus, max(memory, 1), share, tokens)
+        deployment = Deployment(model, chosen, self.gpus, max(memory, 1), self.utilization, tokens)
         make = partial(servers, deployment, self.engines, self.options, self.gguf)
         return context.shared.once((self, source), make)
+
+
+def _line(keys: Mapping[str, Any]) -> str:
+    words = (f"{key}={_typed(value)}" for key, value in keys.items() if value is not None)
+    return shlex.join(["python", "-m", "kvlab", *words])
+
+
+def _typed(value: Any) -> str:
+    """`value` as an override must spell it."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_typed, value))}]"
+    if isinstance(value, str | Path):
+        return (
+            str(value) if re.fullmatch(r"[A-Za-z/][\w./-]*", str(value)) else json.dumps(str(value), ensure_ascii=False)
+        )
+    return json.dumps(value)

@@ -1,54 +1,90 @@
-"""The rule by which one option is recommended."""
+"""Which option is recommended, which is worth measuring next, and what hardware would do where none fits."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import pandas as pd
+from kvlab.serving.evidence import UNQUANTIZED, WITHIN, Evidence, Limits
+from kvlab.serving.server import CARDS_PER_MACHINE, Server
 
-from kvlab.serving.losses import Row
+# Cards for one copy of the model: any number in one machine, or whole machines.
+_CARD_COUNTS = (*range(1, CARDS_PER_MACHINE), *(CARDS_PER_MACHINE * machines for machines in (1, 2, 4)))
 
-USUAL_TASK_DROP, USUAL_KL = 0.02, 0.001
 
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """An option that starts, with what is known of its loss."""
 
-@dataclass(frozen=True)
-class Limits:
-    kl: float | None = None
-    task_drop: float | None = None
-    sequences: int | None = None  # that must fit
-
-    def of(self, row: Row) -> dict[str, float]:
-        """Those that the user set; or else one on the task drop where that was measured, and on KL where not."""
-        given = {key: limit for key in ("kl", "task_drop") if (limit := getattr(self, key)) is not None}
-        return given or ({"task_drop": USUAL_TASK_DROP} if pd.notna(row["task_drop"]) else {"kl": USUAL_KL})
-
-    def verdict(self, row: Row) -> str:
-        """On a quantized option."""
-        limits = self.of(row)
-        if any(row[key] > limit for key, limit in limits.items()):
-            return "over the limit"
-        return "unmeasured" if any(pd.isna(row[key]) for key in limits) else "within the limit"
+    server: Server
+    evidence: Evidence
 
     @property
-    def text(self) -> str:
-        names = {"a KL of": self.kl, "a task drop of": self.task_drop}
-        given = " and ".join(f"{name} {limit:g}" for name, limit in names.items() if limit is not None)
-        return given or f"a task drop of {USUAL_TASK_DROP:g}, or without one a KL of {USUAL_KL:g}"
+    def name(self) -> str:
+        return f"{self.server.engine} {self.server.option.name}"
+
+    @property
+    def loss(self) -> str:
+        return UNQUANTIZED if self.server.option.baseline else self.evidence.loss
+
+    @property
+    def safe(self) -> bool:
+        return self.loss in (UNQUANTIZED, WITHIN) and not self.server.option.slow
+
+    @property
+    def fits(self) -> bool:
+        return self.server.sequences >= (self.evidence.limits.sequences or 1) and not self.server.option.slow
+
+    @property
+    def launched(self) -> int:
+        """The sequences that its launch line is sized for."""
+        return min(self.server.sequences, self.evidence.limits.sequences or self.server.sequences)
 
 
-def recommend(rows: Sequence[Row], limits: Limits) -> Row | None:
-    """`rows` are in the order of their engines, and in each the engine's default comes first."""
-    fitting = [row for row in rows if row["sequences"] >= (limits.sequences or 1) and not row["slow"]]
-    if safe := [row for row in fitting if row["loss"] in ("unquantized", "within the limit")]:
-        own = [row for row in safe if row["engine"] == safe[0]["engine"]]
-        return max(own, key=lambda row: (0 if limits.sequences else row["sequences"], row["bits_per_value"]))
-    unmeasured = [row for row in fitting if row["loss"] == "unmeasured"]
-    own = [row for row in unmeasured if row["engine"] == unmeasured[0]["engine"]]
-    return max(own, key=lambda row: row["bits_per_value"], default=None)
+def recommend(candidates: Sequence[Candidate], limits: Limits) -> Candidate | None:
+    """`candidates` are in the order of their engines, and in each the engine's default comes first."""
+    own = _of_first_engine([each for each in candidates if each.fits and each.safe])
+    return max(
+        own,
+        key=lambda each: (0 if limits.sequences else each.server.sequences, each.server.bits_per_value),
+        default=None,
+    )
+
+
+def next_to_measure(candidates: Sequence[Candidate], best: Candidate | None, limits: Limits) -> Candidate | None:
+    """The option with the most bits that would change the answer if it were measured within the limits."""
+    if best and limits.sequences:
+        return None
+    open_ones = [each for each in candidates if each.fits and not each.safe and not each.evidence.objection]
+    if best:
+        same_engine = (each for each in open_ones if each.server.engine == best.server.engine)
+        open_ones = [each for each in same_engine if each.server.sequences > best.server.sequences]
+    return max(_of_first_engine(open_ones), key=_preference, default=None)
+
+
+def enough_cards(candidates: Sequence[Candidate], sequences: int) -> tuple[Server, int] | None:
+    """The safe server of the first engine, and the copies of it, that hold `sequences` on the fewest cards."""
+    found = []
+    for each in candidates:
+        if each.safe and (not found or found[0][0].engine == each.server.engine):
+            spread = (replace(each.server, deployment=replace(each.server.deployment, gpus=n)) for n in _CARD_COUNTS)
+            found += [
+                (one, math.ceil(sequences / one.sequences)) for one in spread if not one.refusal and one.sequences
+            ]
+    return min(found, key=lambda pair: (pair[0].deployment.gpus * pair[1], pair[1]), default=None)
 
 
 def rule_text(limits: Limits) -> str:
     best = f"the most bits that hold {limits.sequences} sequences" if limits.sequences else "the most sequences"
     return (
-        f"of the options that are unquantized or measured within {limits.text}, the first engine's with {best}. "
-        "If none of those fits, the unmeasured one with the most bits. Never a slow one."
+        f"Of the options that are unquantized or within the limits, the first engine's with {best} is recommended, "
+        f"and never a slow one. {limits.text}"
     )
+
+
+def _preference(candidate: Candidate) -> tuple[float, bool]:
+    """Scales add a fraction of a bit, so whole bits decide, and then whether its measuring has begun."""
+    return candidate.server.bits_per_value // 1, bool(candidate.evidence.findings)
+
+
+def _of_first_engine(candidates: Sequence[Candidate]) -> list[Candidate]:
+    return [each for each in candidates if each.server.engine == candidates[0].server.engine]

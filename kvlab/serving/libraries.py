@@ -1,33 +1,30 @@
 """The memory of MLX, ExLlamaV3 and transformers, from their sources. None was compared with a running engine."""
 
+import json
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvlab.layout import Layer
-from kvlab.policies.engines.exllamav3 import ExLlamaV3Policy, is_ring
-from kvlab.serving.server import Server, round_up
+from kvlab.policies.engines.exllamav3 import ExLlamaV3Policy
+from kvlab.serving.server import LOOPBACK, Server, round_up
 
 _STEP, _CHUNK = 256, 2048  # MLX and ExLlamaV3 allocate, and read a prompt, by so many tokens
 _RING_SPARE = 512
-# By model type. mlx-lm gives other models' sliding layers a plain cache.
-_ROTATING = ("cohere2", "exaone4", "gemma3", "gemma4", "gpt_oss", "olmo3")
 
 
 @dataclass(frozen=True)
 class Mlx(Server):
     engine = "MLX"
     assumes = "steps of 256 tokens, prompts one at a time in chunks of 2048, and a prompt cache of none."
-    own_weights = "mlx"
 
     @property
     def most_sequences(self) -> int:  # type: ignore[override]
         return Server.most_sequences if self.option.baseline else 1  # --kv-bits turns batching off
 
     def cells(self, layer: Layer) -> int:
-        tokens = round_up(self.deployment.context, _STEP)
-        rotates = (self.model.layout.model_type or "").startswith(_ROTATING)
-        return min(tokens, layer.window + _CHUNK) if layer.window and rotates else tokens
+        tokens, window = round_up(self.deployment.context, _STEP), self.window(layer)
+        return min(tokens, window + _CHUNK) if window else tokens
 
     def working_bytes(self, sequences: int) -> float:
         """Quantized attention writes out a chunk's scores and their softmax. A batch copies a layer as it grows."""
@@ -38,7 +35,9 @@ class Mlx(Server):
 
     def command(self, sequences: int) -> str:
         batch = ["--decode-concurrency", sequences, "--prompt-concurrency", 1] * self.option.baseline
-        return self.line(["mlx_lm.server", "--model", self.model_name], [*batch, "--prompt-cache-size", 0])
+        rest = [*batch, "--prompt-cache-size", 0, *["--trust-remote-code"] * self.model.trust_remote_code]
+        name = self.local_name if self.model.revision else self.model_name
+        return self.download + self.line(["mlx_lm.server", "--model", name], rest)
 
 
 @dataclass(frozen=True)
@@ -48,12 +47,10 @@ class ExLlama(Server):
         "pages of 256 tokens and chunks of 2048. It has no server of its own, so the line is TabbyAPI's, for a model "
         "that is on disk."
     )
-    own_weights = "exl3"
 
     def cells(self, layer: Layer) -> int:
-        if layer.window and is_ring(layer, self.model.layout):
-            return round_up(layer.window + _RING_SPARE, _STEP)
-        return round_up(self.deployment.context, _STEP)
+        window = self.window(layer)
+        return round_up(window + _RING_SPARE if window else self.deployment.context, _STEP)
 
     def working_bytes(self, sequences: int) -> float:
         copy = 0 if self.option.baseline else self.decoded_layer_bytes(self.deployment.context)
@@ -62,9 +59,10 @@ class ExLlama(Server):
     def command(self, sequences: int) -> str:
         policy, tokens, path = self.option.policy, round_up(self.deployment.context, _STEP), Path(self.model_name)
         mode = policy.cache_type if isinstance(policy, ExLlamaV3Policy) else "FP16"
-        words = ["python", "main.py", *["--model-dir", path.parent] * path.is_absolute(), "--model-name", path.name]
+        folder = ["--model-dir", path.parent if path.is_absolute() else "."] * bool(path.is_absolute() or self.download)
+        words = ["python", "main.py", *folder, "--model-name", self.local_name]
         words += ["--cache-mode", mode, "--max-seq-len", self.deployment.context, "--cache-size", sequences * tokens]
-        return shlex.join(map(str, [*words, "--max-batch-size", sequences]))
+        return self.download + shlex.join(map(str, [*words, "--max-batch-size", sequences, *LOOPBACK]))
 
 
 @dataclass(frozen=True)
@@ -75,13 +73,20 @@ class Transformers(Server):
     def cells(self, layer: Layer) -> int:
         return self.deployment.context  # a sliding layer keeps a view of the prompt's tensor until the next step
 
+    @property
+    def state_bytes(self) -> int:
+        state = self.model.state  # its convolution keeps the current input too
+        return super().state_bytes + (2 * state.layers * state.channels if state else 0)
+
     def working_bytes(self, sequences: int) -> float:
         tokens = sequences * self.deployment.context
         return self.pass_bytes(tokens) + self.decoded_layer_bytes(tokens) + self.cuda_context
 
     def command(self, sequences: int) -> str:
         device = "cpu" if self.deployment.card.platform == "cpu" else "auto"
-        name = self.model_name.replace("\\", "\\\\").replace('"', '\\"')
-        load = f'pipeline("text-generation", "{name}", dtype="bfloat16", device_map="{device}")'
+        keys = {"dtype": "bfloat16", "device_map": device, "revision": self.model.revision}
+        given = "".join(f", {key}={json.dumps(value)}" for key, value in keys.items() if value)
+        given += ", trust_remote_code=True" * self.model.trust_remote_code
+        load = f'pipeline("text-generation", {json.dumps(self.model_name, ensure_ascii=False)}{given})'
         program = f'from transformers import pipeline; print({load}("Hello", {self.option.flags}))'
         return shlex.join(["python", "-c", program])

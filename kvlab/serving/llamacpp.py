@@ -1,15 +1,12 @@
 """The memory of llama-server, after llama-context.cpp and llama-kv-cache-iswa.cpp."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from kvlab.layout import Layer
 from kvlab.serving.server import MIB, Server, round_up
 
 _PAD, _UBATCH = 256, 512
 _PROCESS = 256 * MIB  # the program, its tokenizer and its graphs
-# Model types whose sliding layers get a smaller cache. Others, such as Mistral and Phi-3, keep every token.
-_SLIDING = ("afmoe", "cohere2", "exaone4", "gemma2", "gemma3", "gemma4", "gpt_oss", "llama4", "olmo3")
 
 
 @dataclass(frozen=True)
@@ -17,9 +14,8 @@ class LlamaCpp(Server):
     engine = "llama.cpp"
     assumes = (
         "a slot for each sequence, 256 at most, padded to 256 tokens and allocated at the start. A sliding layer holds "
-        "its window and 512 tokens. Cards get whole layers."
+        "its window and 512 tokens, if the architecture has such a cache. Cards get whole layers."
     )
-    own_weights = "GGUF"
 
     @property
     def most_sequences(self) -> int:  # type: ignore[override]
@@ -36,14 +32,18 @@ class LlamaCpp(Server):
         return round_up(self.deployment.context, _PAD)
 
     def cells(self, layer: Layer) -> int:
-        if layer.window is None or not (self.model.layout.model_type or "").startswith(_SLIDING):
-            return self.slot
-        return round_up(min(self.slot, layer.window + _UBATCH), _PAD)
+        window = self.window(layer)
+        return round_up(min(self.slot, window + _UBATCH), _PAD) if window else self.slot
+
+    @property
+    def state_bytes(self) -> int:
+        state = self.model.state
+        return state.layers * state.layer_bytes(4, 4) if state else 0
 
     def working_bytes(self, sequences: int) -> float:
-        """A batch's logits or its float32 pass, its masks, and each slot's logits and candidate tokens."""
+        """A batch's float32 pass or the slots' logits, its masks, and on the host each slot's candidate tokens."""
         vocabulary, on_cuda = self.model.vocabulary, self.deployment.card.platform == "cuda"
-        compute = max(4 * _UBATCH * (vocabulary + self.model.hidden), 2 * self.pass_bytes(_UBATCH))
+        compute = max(4 * (sequences * vocabulary + _UBATCH * self.model.hidden), 2 * self.pass_bytes(_UBATCH))
         masks = 6 * _UBATCH * self.slot
         if not on_cuda:
             return compute + masks + _PROCESS + 16 * vocabulary * sequences
@@ -53,21 +53,19 @@ class LlamaCpp(Server):
 
     @property
     def file(self) -> str:
-        return str(self.model.gguf or f"{Path(self.model_name).name}.gguf")
+        return str(self.model.gguf or f"{self.local_name}.gguf")
 
     def command(self, sequences: int) -> str:
         platform = self.deployment.card.platform
         rest: list[object] = ["-c", sequences * self.slot, "-np", sequences, "-ngl", 0 if platform == "cpu" else 999]
         if platform != "cuda":  # where these copies of prompts would take the memory that was counted
-            partial = self.model.state_bytes != 0 or any(layer.window for layer in self.model.layout.layers)
+            partial = self.model.state is not None or any(layer.window for layer in self.model.layout.layers)
             rest += ["--cache-ram", 0, *["--ctx-checkpoints", 0] * partial]
         return self.line(["llama-server", "-m", self.file], rest)
 
     @property
-    def remarks(self) -> list[str]:
+    def instructions(self) -> str:
         if self.model.gguf:
-            return []
-        return [
-            f"{self.file} stands for the model converted by llama.cpp's convert_hf_to_gguf.py, at the checkpoint's "
-            "size. To plan for a file that you have, such as a Q4_K_M, add plan.gguf=FILE."
-        ]
+            return ""
+        revision = f" at revision {self.model.revision}" * bool(self.model.revision)
+        return f"{self.file} stands for the model{revision} as convert_hf_to_gguf.py writes it. plan.gguf names yours."

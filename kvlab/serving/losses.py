@@ -1,10 +1,10 @@
-"""What options lose: found among earlier results, or measured."""
+"""The measurements of each option: found among earlier results, or made."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pandas as pd
 
@@ -21,36 +21,56 @@ from kvlab.measure.tasks import measure_tasks
 from kvlab.policies.engines.support import Option
 from kvlab.policies.policy import Policy
 from kvlab.policies.registry import build_policy
+from kvlab.results.answers import read_answers
 from kvlab.results.folders import Folders
+from kvlab.serving.evidence import Measurement, Row
 
 log = logging.getLogger(__name__)
 
-Loss = Literal["kl", "tasks"]
-Row = Mapping[Any, Any]
 _RUNNERS = ("evaluate", "tasks", "plan")  # other runners measure something else under these names
 
 
-def measure(context: Context, option: Option, losses: Collection[Loss], samples: int) -> Iterator[Outcome]:
-    """The rows that runner=evaluate and runner=tasks would give."""
+@dataclass(frozen=True)
+class Measured:
+    """A measurement of this model, with the policy that it was of if its job kept a record of that."""
+
+    measurement: Measurement
+    policy: Policy | None = None
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> "Measured":
+        return cls(Measurement(outcome.summary, outcome.tables.get("tasks"), outcome.tables.get("tokens")))
+
+    def is_of(self, option: Option, layout: Layout) -> bool:
+        row, engine = self.measurement.summary, option.policy.engine(layout)
+        if engine is None or _text(row, "unread"):
+            return False
+        if (_text(row, "runs_on"), _text(row, "engine_flags")) != (engine.name, engine.flags):
+            return False
+        # The same flags round the query on one card and not on another.
+        if self.policy:
+            return self.policy.evict is None and self.policy.rules_for(layout) == option.policy.rules_for(layout)
+        return _text(row, "engine_checked") == engine.checked
+
+
+def measure(context: Context, option: Option, kl: bool, recall: Recall | None) -> list[Outcome]:
+    """The row that runner=evaluate would give if `kl`, and that of runner=tasks if there are lookups."""
     label = f"{option.engine} {option.name}"
     log.info("      measuring %s", label)
     plan = ready_plan(context, context.settings.model.complete(option.policy))
-    for loss in sorted(losses):
-        if loss == "kl":
-            outcome = evaluate(context, plan, ["logits"])
-        else:
-            recall = Recall.usual(context, samples)
-            what = f"key_value at {recall.length} tokens, {samples} contexts"
-            outcome = measure_tasks(context, plan, recall.prompts(context, "scored"), "tasks", what)
-        yield replace(outcome, summary={**outcome.summary, "label": label})
+    outcomes = [evaluate(context, plan, ["logits"])] if kl else []
+    if recall:
+        what = f"key_value at {recall.length} tokens, {recall.samples} contexts"
+        outcomes.append(measure_tasks(context, plan, recall.prompts(context, "scored"), "tasks", what))
+    return [replace(outcome, summary={**outcome.summary, "label": label}) for outcome in outcomes]
 
 
-def earlier_rows(context: Context, paths: Sequence[Path]) -> list[Row]:
-    """The finished jobs of this model. Where a job kept its record, the row has its `built` policy."""
+def earlier_measurements(context: Context, paths: Sequence[Path]) -> list[Measured]:
+    """The finished jobs in these folders that measured an engine's cache on this model."""
     source, folders = context.settings.model, Folders(paths)
-    rows: list[Row] = []
+    found: dict[str, tuple[Row, dict[str, Any]]] = {}
     for row in folders.summary.to_dict("records"):
-        if row["status"] != "ok" or row["runner"] not in _RUNNERS:
+        if row["status"] != "ok" or row["runner"] not in _RUNNERS or not _text(row, "runs_on"):
             continue
         path = folders.home[row["job"]] / "jobs" / row["job"] / "job.json"
         record = read_json(path) if path.is_file() else {}
@@ -60,23 +80,20 @@ def earlier_rows(context: Context, paths: Sequence[Path]) -> list[Row]:
         else:  # a path or a seed says nothing of the weights
             same = weights is not None and weights == context.model_hash
         if same:
-            rows.append({**row, "built": _built(config.get("policy"))})
-    return rows
+            found[row["job"]] = row, config
+    answers, tokens = read_answers(folders, list(found)), _positions(folders, list(found))
+    return [
+        Measured(
+            Measurement(row, answers.get(job), tokens.get(job), config.get("prefill") == "exact"),
+            _built(config.get("policy")),
+        )
+        for job, (row, config) in found.items()
+    ]
 
 
-def loss_columns(option: Option, layout: Layout, rows: Sequence[Row]) -> dict[str, Any]:
-    """The worst figures among the `rows` that measured this option, each with the text that it was measured on."""
-    own = [row for row in rows if not _text(row, "unread") and _measures(row, option.policy, layout)]
-    found: dict[str, Any] = {}
-    # A task's KL is along its answers, and so has no perplexity.
-    if prose := [row for row in own if pd.notna(row.get("ppl_ref")) and pd.notna(row.get("kl"))]:
-        worst = max(prose, key=lambda row: row["kl"])
-        found |= {"kl": worst["kl"], "kl_on": worst["protocol_text"]}
-    # A model that answers nothing has nothing to lose.
-    if tasks := [row for row in own if pd.notna(row.get("task_drop")) and row["task_score_ref"] > 0]:
-        worst = max(tasks, key=lambda row: row["task_drop"])
-        found |= {key: worst[key] for key in ("task_drop", "task_drop_high")} | {"task_drop_on": worst["protocol_text"]}
-    return found
+def _positions(folders: Folders, jobs: Sequence[str]) -> dict[str, pd.DataFrame]:
+    table = folders.read("tokens", ["window", "position"], jobs).to_pandas()
+    return {str(job): rows for job, rows in table.groupby("job")}
 
 
 def _built(spec: Any) -> Policy | None:
@@ -84,16 +101,6 @@ def _built(spec: Any) -> Policy | None:
         return build_policy(spec) if spec else None
     except InputError:  # such as a policy in a file, which its flags and checks then stand for
         return None
-
-
-def _measures(row: Row, policy: Policy, layout: Layout) -> bool:
-    engine = policy.engine(layout)
-    if engine is None or (_text(row, "runs_on"), _text(row, "engine_flags")) != (engine.name, engine.flags):
-        return False
-    # The same flags round the query on one card and not on another.
-    if built := row.get("built"):
-        return bool(built.evict is None and built.rules_for(layout) == policy.rules_for(layout))
-    return _text(row, "engine_checked") == engine.checked
 
 
 def _text(row: Row, column: str) -> str:

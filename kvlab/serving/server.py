@@ -1,10 +1,12 @@
 """What every engine's memory model has in common. All sizes are bytes on the fullest card."""
 
+import math
 import shlex
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -13,12 +15,15 @@ from kvlab.cache.accounting import EXACT_BYTES, held_bytes
 from kvlab.cache.sizing import unit_bytes_range
 from kvlab.layout import Layer, Layout
 from kvlab.models.loading.sizes import ModelSizes
-from kvlab.policies.engines.facts import table
+from kvlab.policies.engines.facts import Support, table
 from kvlab.policies.engines.hardware import Card
 from kvlab.policies.engines.support import Option
 from kvlab.policies.plan import Plan, make_plan
 
 MIB, GIB = 2**20, 2**30
+CARDS_PER_MACHINE = 8
+LOOPBACK = ("--host", "127.0.0.1")  # no line sets a key, so none may listen beyond its own machine
+_UTILIZATION = {"cuda": 0.92, "metal": 0.66, "cpu": 0.75}
 
 
 def round_up(count: int, step: int) -> int:
@@ -33,8 +38,12 @@ class Deployment:
     card: Card
     gpus: int
     memory: int
-    utilization: float  # the share of the memory that an engine may take
+    utilization: float | None  # the share of the memory that an engine may take, if the user set one
     context: int
+
+    @property
+    def machines(self) -> int:
+        return math.ceil(self.gpus / CARDS_PER_MACHINE)
 
 
 @dataclass(frozen=True)
@@ -42,9 +51,8 @@ class Server:
     """One engine's process under one option. As it stands here, it gives each card whole layers."""
 
     engine: ClassVar[str]
-    assumes: ClassVar[str]  # its memory model, in a sentence or two
+    assumes: ClassVar[str]  # its memory model, in words that follow "Its count has"
     most_sequences: ClassVar[int] = 4096
-    own_weights: ClassVar[str | None] = None  # a scheme of weights that no other engine reads
 
     deployment: Deployment
     option: Option
@@ -66,24 +74,62 @@ class Server:
         return self.deployment.model
 
     @property
+    def support(self) -> Support:
+        return next(each for each in table().engines.values() if each.name == self.engine)
+
+    @property
     def refusal(self) -> str | None:
-        """Why the engine would not start, whatever the memory."""
-        scheme = "GGUF" if self.model.gguf else self.model.quantization
-        foreign = scheme in ("GGUF", "mlx", "exl3") and scheme != self.own_weights
-        return f"kvlab plans {scheme} weights only for the engine that they are made for." if foreign else None
+        """Why there is no count: the engine would not start, or kvlab does not know how it holds this model."""
+        return self.option.refusal or self._unknown() or self.split_refusal()
+
+    def split_refusal(self) -> str | None:
+        """Why the model cannot be spread over the cards."""
+        if self.deployment.machines > 1:
+            return f"kvlab plans {self.engine} for one machine, which has at most {CARDS_PER_MACHINE} cards."
+        return None
+
+    def _unknown(self) -> str | None:
+        model, holds, layers = self.model, self.support.holds, self.model.layout.layers
+        if model.quantization and not holds.lists("weights", model.quantization):
+            fix = " Give the converted file as plan.gguf." * holds.lists("weights", "gguf")
+            return f"kvlab does not know the size of {model.quantization} weights in {self.engine}.{fix}"
+
+        def listed(*traits: str) -> bool:
+            return any(holds.lists(trait, model.layout.model_type) for trait in traits)
+
+        slides = any(layer.window and layer.window < self.deployment.context for layer in layers)
+        unknown = {
+            "sliding layers": slides and not listed("window", "whole"),
+            "latent attention": any(layer.latent for layer in layers) and not listed("latent"),
+            "recurrent state": model.state and not (model.state.channels and listed("recurrent")),
+            "shared layers": any(layer.reads is not None for layer in layers) and not listed("shared"),
+            "sparse or cross attention": model.other_cache,
+        }
+        what = " and ".join(name for name, missing in unknown.items() if missing)
+        return f"kvlab does not know how {self.engine} holds the {what} of {model.layout.model_type}." if what else None
+
+    def window(self, layer: Layer) -> int | None:
+        """The layer's window, if the engine gives the layer a smaller cache for it."""
+        return layer.window if self.support.holds.lists("window", self.model.layout.model_type) else None
 
     @property
-    def runs_on_platform(self) -> bool:
-        support = next(each for each in table().engines.values() if each.name == self.engine)
-        return self.deployment.card.platform in support.platforms
+    def state_bytes(self) -> int:
+        """One copy of a sequence's recurrent state, on all cards together. Most engines keep its heads in float32."""
+        state = self.model.state
+        return state.layers * state.layer_bytes(2, 4) if state else 0
 
     @property
-    def remarks(self) -> list[str]:
-        return []
+    def instructions(self) -> str:
+        """What the user must do beyond running the launch line."""
+        return "" if self.model.name else "MODEL stands for the model's hub id or folder."
+
+    @property
+    def utilization(self) -> float:
+        return self.deployment.utilization or _UTILIZATION[self.deployment.card.platform]
 
     @property
     def budget(self) -> float:
-        return self.deployment.utilization * self.deployment.memory
+        return self.utilization * self.deployment.memory
 
     @property
     def share(self) -> float:
@@ -98,7 +144,7 @@ class Server:
     @cached_property
     def sequence_bytes(self) -> float:
         layers = sum(self.layer_bytes(layer, self.cells(layer)) for layer in self.model.layout.cached)
-        return self.share * (layers + (self.model.state_bytes or 0))
+        return self.share * (layers + self.state_bytes)
 
     def room(self, sequences: int) -> float:
         """What is left for the cache."""
@@ -147,9 +193,22 @@ class Server:
     def model_name(self) -> str:
         return self.model.name or "MODEL"
 
+    @property
+    def local_name(self) -> str:
+        """What to call a copy of the model on disk."""
+        return "-".join(filter(None, [Path(self.model_name).name, self.model.revision])).replace("/", "-")
+
+    @property
+    def download(self) -> str:
+        """The start of a line that fetches the model's revision as `local_name`, for a server with no flag for one."""
+        if not self.model.revision:
+            return ""
+        words = "hf", "download", self.model_name, "--revision", self.model.revision, "--local-dir", self.local_name
+        return shlex.join(words) + " && "
+
     def line(self, start: Sequence[object], rest: Sequence[object] = ()) -> str:
-        """A shell's line, with the option's flags after `start`."""
-        return shlex.join(map(str, [*start, *shlex.split(self.option.flags), *rest]))
+        """A shell's line for a server on the loopback address, with the option's flags after `start`."""
+        return shlex.join(map(str, [*start, *shlex.split(self.option.flags), *rest, *LOOPBACK]))
 
     @cached_property
     def _plan(self) -> Plan:
@@ -161,38 +220,3 @@ class Server:
     @cached_property
     def _sizes(self) -> dict[Any, float]:
         return {}
-
-
-@dataclass(frozen=True)
-class TensorParallel(Server):
-    """Each card has a part of every layer. KV heads are split, and repeated where there are fewer than cards."""
-
-    @property
-    def refusal(self) -> str | None:
-        gpus, heads = self.deployment.gpus, self.model.query_heads
-        if heads % gpus:
-            return f"Tensor parallelism cannot split {heads} query heads over {gpus} cards."
-        for layer in self.model.layout.cached:
-            if layer.kv_heads % gpus and gpus % layer.kv_heads:
-                return f"Tensor parallelism cannot split {layer.kv_heads} KV heads over {gpus} cards."
-        return super().refusal
-
-    @property
-    def share(self) -> float:
-        return 1 / self.deployment.gpus
-
-    @cached_property
-    def sequence_bytes(self) -> float:
-        layers = sum(self.card_bytes(layer) for layer in self.model.layout.cached)
-        return layers + self.share * (self.model.state_bytes or 0)
-
-    def card_bytes(self, layer: Layer) -> float:
-        """One card's part of a sequence in a layer. A latent is one head, so every card has all of it."""
-        return self.layer_bytes(layer, self.cells(layer)) / min(self.deployment.gpus, layer.kv_heads)
-
-    @property
-    def outside_torch(self) -> float:
-        """Libraries' workspaces and, between cards, NCCL's buffers, which logs show to be large on 80 GB cards."""
-        if self.deployment.gpus == 1:
-            return 0.25 * GIB
-        return (2.1 if self.deployment.memory >= 70 * GIB else 0.5) * GIB

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kvlab.layout import Layer
-from kvlab.serving.server import GIB, MIB, TensorParallel
+from kvlab.serving.parallel import HEAD, TensorParallel
+from kvlab.serving.server import GIB, MIB
 
 # For cards below so many GiB: the prefill chunk, the largest decoding graph under and from four cards on, and the
 # number of prefill graphs.
 _DEFAULTS = ((20, 2048, 8, 8, 42), (60, 4096, 128, 160, 50), (160, 8192, 256, 512, 58), (math.inf, 16384, 512, 512, 74))
 _SLIDING_SHARE, _STATE_SHARE = 0.8, 0.9  # --swa-full-tokens-ratio and --mamba-full-memory-ratio
-_MAY_KEEP_ALL = ("gemma2", "gemma3", "exaone")  # it turns the sliding pool off for these, under some backends
+# A request takes three recurrent states for the prefix cache, and two more where the architecture has the extra buffer
+# (`_calculate_mamba_ratio`, and `_MAMBA_EXTRA_BUFFER_ARCHS` in arg_groups/overrides.py).
+_STATES, _STATES_WITH_BUFFER, _WITHOUT_BUFFER = 3, 5, ("lfm2", "lfm2_moe")
 
 
 @dataclass(frozen=True)
@@ -19,8 +22,9 @@ class Sglang(TensorParallel):
     engine = "SGLang"
     assumes = (
         "the reserve that it works out itself, which the line pins. Beside full layers, a sliding one gets 0.8 of "
-        "their tokens, or all of them in Gemma and EXAONE."
+        "their tokens, if the architecture has such a pool. A request takes five recurrent states, or three in LFM2."
     )
+    other_machines = "its own --node-rank"
     most_sequences = 2048
 
     @cached_property
@@ -31,35 +35,45 @@ class Sglang(TensorParallel):
         latent = any(layer.latent for layer in self.model.layout.layers)
         reserve = 512 + 1.5 * chunk + 128 * gpus + 2 * (few if gpus < 4 else many) + (1536 if latent else 8 * graphs)
         reserve = max(reserve, 10240) if memory > 60 * GIB else reserve
-        capped = self.deployment.utilization - (self.pass_bytes(chunk, gpus) + GIB) / memory
+        capped = self.utilization - (self.pass_bytes(chunk, gpus) + GIB) / memory
         return round(max(min(1 - reserve * MIB / memory, capped), 0), 3)
 
     def working_bytes(self, sequences: int) -> float:
         """The fraction is of the memory that is free before the weights load."""
         return self.budget - self.fraction * (self.deployment.memory - self.cuda_context - self.outside_torch)
 
-    def cells(self, layer: Layer) -> int:
-        context, layout = self.deployment.context, self.model.layout
+    def window(self, layer: Layer) -> int | None:
+        layout = self.model.layout
+        fa3 = self.deployment.card.architecture == "sm90" and "--attention-backend" not in self.option.flags
         mixed = any(other.window is None for other in layout.cached)
-        if layer.window is None or not mixed or (layout.model_type or "").startswith(_MAY_KEEP_ALL):
-            return context
-        return max(math.ceil(_SLIDING_SHARE * context), min(layer.window, context))
+        return super().window(layer) if mixed and not (fa3 and layout.model_type == "gemma3_text") else None
+
+    def cells(self, layer: Layer) -> int:
+        context, window = self.deployment.context, self.window(layer)
+        return max(math.ceil(_SLIDING_SHARE * context), min(window, context)) if window else context
 
     @cached_property
     def sequence_bytes(self) -> float:
         """A hybrid model's memory is split in a fixed ratio, so the fuller pool decides."""
         layers = sum(self.card_bytes(layer) for layer in self.model.layout.cached)
-        if self.model.state_bytes == 0:
+        if (state := self.model.state) is None:
             return layers
-        return (1 + _STATE_SHARE) * max(layers, self.share * (self.model.state_bytes or 0) / _STATE_SHARE)
+        copies = _STATES if self.model.layout.model_type in _WITHOUT_BUFFER else _STATES_WITH_BUFFER
+        # SGLang reads the config's mamba_ssm_dtype, and not NemotronH's key for the same.
+        stated = None if self.model.layout.model_type == "nemotron_h" else state.stated_bytes
+        states = copies * self.share * state.layers * state.layer_bytes(2, stated or 4)
+        return (1 + _STATE_SHARE) * max(layers, states / _STATE_SHARE)
+
+    @property
+    def unquantized(self) -> tuple[str, str]:
+        return "bfloat16", "--kv-cache-dtype bfloat16" + " --dtype bfloat16" * self.model.float16
 
     def command(self, sequences: int) -> str:
         deployment = self.deployment
         rest: list[object] = ["--context-length", deployment.context, "--mem-fraction-static", self.fraction]
         rest += ["--tp-size", deployment.gpus] * (deployment.gpus > 1)
-        return self.line(["python", "-m", "sglang.launch_server", "--model-path", self.model_name], rest)
-
-    @property
-    def remarks(self) -> list[str]:
-        said = "SGLang's prefix cache takes several recurrent states a request, and the count has one."
-        return [said] if self.model.state_bytes else []
+        rest += ["--ep-size", deployment.gpus] * self.whole_experts
+        machines = ["--nnodes", deployment.machines, "--node-rank", 0, "--dist-init-addr", f"{HEAD}:20000"]
+        rest += machines * (deployment.machines > 1)
+        start = ["python", "-m", "sglang.launch_server", "--model-path", self.model_name]
+        return self.line(start, [*rest, *self.model_flags])

@@ -1,17 +1,17 @@
 """The servers that can start on a deployment, and a row for each."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from kvlab.errors import require, suggest
+from kvlab.models.loading.sizes import ModelSizes
 from kvlab.policies.engines.support import Option, engine_options
-from kvlab.serving.choice import Limits, recommend
+from kvlab.results.report.cells import size
+from kvlab.serving.choice import Candidate, rule_text
 from kvlab.serving.libraries import ExLlama, Mlx, Transformers
 from kvlab.serving.llamacpp import LlamaCpp
-from kvlab.serving.losses import Row, loss_columns
 from kvlab.serving.server import Deployment, Server
 from kvlab.serving.sglang import Sglang
 from kvlab.serving.vllm import Vllm
@@ -26,7 +26,6 @@ SERVERS: dict[EngineName, type[Server]] = {
     "mlx": Mlx,
     "transformers": Transformers,
 }
-_UNMEASURED = {"kl": math.nan, "kl_on": "", "task_drop": math.nan, "task_drop_high": math.nan, "task_drop_on": ""}
 
 
 def servers(
@@ -37,10 +36,9 @@ def servers(
     for engine in engines or SERVERS:
         kind = SERVERS[engine]
         own = replace(deployment, model=model.as_gguf(gguf)) if gguf and kind is LlamaCpp else deployment
-        found += [
-            kind(own, option) for option in engine_options(engine, model.layout, own.card, own.model.quantization)
-        ]
-    known = {name for server in found for name in _names(server.option)}
+        found += [kind(own, option) for option in engine_options(engine, model.layout, own.card, _features(own.model))]
+    # An engine's usual name for its unquantized cache stays valid where a checkpoint gives that cache another.
+    known = {name for server in found for name in (*_names(server.option), server.support.baseline.name)}
     for name in names or ():
         require(name.lower() in known, f"plan.options: these engines have no option '{name}'. {suggest(name, known)}")
     wanted = set(map(str.lower, names or known))
@@ -48,32 +46,16 @@ def servers(
     return [replace(server, named=bool(names)) for server in shown]
 
 
-def refusal(server: Server) -> str | None:
-    return server.option.refusal or server.refusal
-
-
-def plan_rows(running: Sequence[Server], measured: Sequence[Row], limits: Limits) -> list[dict[str, Any]]:
-    rows = [_row(server, measured, limits) for server in running]
-    best = recommend(rows, limits)
-    return [row | {"recommended": row is best} for row in rows]
-
-
-def _names(option: Option) -> set[str]:
-    """`q8_0` also names `q8_0/q8_0`, and `hqq` each of its widths."""
-    name = option.name.lower()
-    halves = set(name.split("/"))
-    return {name, name.split()[0], *(halves if len(halves) == 1 else ())}
-
-
-def _row(server: Server, measured: Sequence[Row], limits: Limits) -> dict[str, Any]:
-    deployment, option, model = server.deployment, server.option, server.model
-    launched = min(server.sequences, limits.sequences or server.sequences)
-    row = {
+def plan_row(candidate: Candidate, recommended: bool) -> dict[str, Any]:
+    server, launched = candidate.server, candidate.launched
+    deployment, option = server.deployment, server.option
+    return {
         "engine": option.engine,
         "option": option.name,
         "sequences": server.sequences,
         "bits_per_value": server.bits_per_value,
-        **_UNMEASURED | loss_columns(option, model.layout, measured),
+        **candidate.evidence.columns() | {"loss": candidate.loss},
+        "recommended": recommended,
         "command": server.command(launched) if launched else "",
         "gpu": deployment.card.name,
         "gpus": deployment.gpus,
@@ -87,22 +69,46 @@ def _row(server: Server, measured: Sequence[Row], limits: Limits) -> dict[str, A
         "version": option.version,
         "overrides": option.overrides,
         "remarks": "\n".join(_remarks(server)),
+        "assumptions": "\n".join([rule_text(candidate.evidence.limits), *_assumptions(server)]),
     }
-    return row | {"loss": "unquantized" if option.baseline else limits.verdict(row)}
+
+
+def not_offered(every: Sequence[Server]) -> list[dict[str, str]]:
+    """A row for each option without a count. An engine that has no backend for the platform is not worth one."""
+    return [
+        # The support table's reasons begin with the engine's and the option's names.
+        {"engine": server.engine, "option": server.option.name, "reason": server.refusal.split(" here: ")[-1]}
+        for server in every
+        if server.refusal and server.deployment.card.platform in server.support.platforms
+    ]
+
+
+def _features(model: ModelSizes) -> list[str]:
+    """What the facts of support.yaml may ask of a checkpoint."""
+    has = {"declares_cache": model.scheme and model.scheme.declares_cache, "image_prefix": model.image_prefix}
+    return [f"checkpoint={model.quantization}", *(name for name, held in has.items() if held)]
+
+
+def _names(option: Option) -> set[str]:
+    """`q8_0` also names `q8_0/q8_0`, and `hqq` each of its widths."""
+    name = option.name.lower()
+    halves = set(name.split("/"))
+    return {name, name.split()[0], *(halves if len(halves) == 1 else ())}
 
 
 def _remarks(server: Server) -> list[str]:
-    model = server.model
     # The option has not read the checkpoint, and a quantized one may hold scales for its cache.
-    said = [line for line in server.option.remarks if not (model.quantization and "k_scale" in line)] + server.remarks
+    said = [line for line in server.option.remarks if not (server.model.scheme and "k_scale" in line)]
     if 1 < server.most_sequences == server.sequences:
         said.append(f"The count stops at {server.most_sequences} sequences, although more may fit in the memory.")
-    if model.state_bytes is None:
-        said.append("The count leaves out the state of the recurrent layers, whose kind kvlab cannot size.")
-    if model.has_encoder:
-        said.append("The count leaves out the activations of the image or audio encoder.")
-    if model.quantization:
-        said.append(f"It is assumed that the engine reads {model.quantization} weights here, at their stored size.")
-    if model.name is None and not model.gguf:
-        said.append("MODEL stands for a folder to which this seeded model has been saved.")
-    return said
+    return [*said, *filter(None, [server.instructions])]
+
+
+def _assumptions(server: Server) -> list[str]:
+    model = server.model
+    return [
+        "Every sequence is text at its full length, and none shares a prefix. Speed is not modelled.",
+        f"The weights take {size(model.weight_bytes)}, from {model.weights_from}.",
+        f"{server.engine} {server.option.version} may take {server.utilization:.0%} of the memory. Its count has "
+        f"{server.assumes}",
+    ]

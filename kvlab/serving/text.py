@@ -1,143 +1,109 @@
-"""The plan as text for a terminal."""
+"""The plan as text: its answer, and a table that fits a screen."""
 
-import re
+import math
 import textwrap
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-import pandas as pd
+from kvlab.results.report.cells import count, size
+from kvlab.results.report.layout import WIDTH, printable, table_text
+from kvlab.results.report.plan import Row, option_columns
+from kvlab.serving.choice import Candidate, enough_cards
+from kvlab.serving.evidence import WITHIN, Limits
 
-from kvlab.results.report.cells import count, number, size
-from kvlab.results.report.layout import WIDTH, table_text
-from kvlab.serving.choice import Limits, rule_text
-from kvlab.serving.losses import Row
-from kvlab.serving.server import Server
-from kvlab.serving.table import refusal
-
-_VERDICTS = {
-    "unquantized": "Its cache is not quantized.",
-    "within the limit": "Its measured loss is within the limit.",
-    "unmeasured": "Its loss is unmeasured, but nothing safer fits.",
-}
+_MOST_ROWS = 12
+_LEFT_ALIGNED = ("", "engine", "option", "loss")
 
 
-def plan_text(label: str, every: Sequence[Server], rows: Sequence[Row], limits: Limits) -> str:
-    deployment = every[0].deployment
-    cards = f"{deployment.gpus} x " * (deployment.gpus > 1) + f"{deployment.card.name} ({size(deployment.memory)})"
-    running = [server for server in every if not refusal(server)]
-    # An engine without a backend for the platform is not worth a line.
-    refused = [server for server in every if refusal(server) and server.runs_on_platform]
-    blocks = [
-        f"{label} on {cards}, for sequences of {deployment.context:,} tokens",
-        _table(rows),
-        _listed("Launch lines", (f"{_name(row)}: {row['command']}" for row in rows if row["command"]), wrap=False),
-        _listed("Not offered", _refusals(refused)),
-        _listed("Remarks", _remarks(rows)),
-        _listed("Assumptions", _assumptions(running, limits)),
-        _advice(running, rows, limits),
-    ]
-    return "\n\n".join(filter(None, blocks))
-
-
-def _name(row: Row) -> str:
-    return f"{row['engine']} {row['option']}"
-
-
-def _table(rows: Sequence[Row]) -> str:
-    columns = {
-        "": ["*" * row["recommended"] for row in rows],
-        "engine": [row["engine"] for row in rows],
-        "option": [row["option"] + " (slow)" * row["slow"] for row in rows],
-        "bits": [f"{row['bits_per_value']:.2f}" for row in rows],
-        "sequences": [f"{row['sequences']:,}" for row in rows],
-        "each": [size(row["sequence_bytes"]) for row in rows],
-        "weights": [size(row["weight_bytes"]) for row in rows],
-        "reserve": [size(row["reserve_bytes"]) for row in rows],
-        "KL": [number(row["kl"]) for row in rows],
-        "task drop": ["" if pd.isna(row["task_drop"]) else f"{row['task_drop']:z.1%}" for row in rows],
-        "loss": [row["loss"] for row in rows],
-    }
-    columns = {heading: cells for heading, cells in columns.items() if any(cells)}
-    align = "".join("l" if heading in ("", "engine", "option", "loss") else "r" for heading in columns)
-    return table_text([list(columns), *zip(*columns.values(), strict=True)], align)
-
-
-def _remarks(rows: Sequence[Row]) -> list[str]:
-    lines = [row["remarks"].splitlines() for row in rows]
-    for own, row in zip(lines, rows, strict=True):
-        own += [f"{what} on {row[key]}." for what, key in (("KL", "kl_on"), ("Tasks", "task_drop_on")) if row[key]]
-    common = [line for line in lines[0] if all(line in own for own in lines)]
-    pairs = zip(rows, lines, strict=True)
-    notes = ((row["engine"], row["option"], line) for row, own in pairs for line in own if line not in common)
-    return common + _grouped(notes, Counter(row["engine"] for row in rows))
-
-
-def _refusals(refused: Sequence[Server]) -> list[str]:
-    """Without the words of the support table that the heading and the option's name already say."""
-    said = ((each, (refusal(each) or "").split(" here: ")[-1]) for each in refused)
-    return _grouped(((each.engine, each.option.name, text) for each, text in said), Counter())
-
-
-def _grouped(notes: Iterable[tuple[str, str, str]], totals: Counter[str]) -> list[str]:
-    """A line for each engine and text, with the options that share it unless they are all of its `totals`."""
-    names: dict[tuple[str, str], list[str]] = {}
-    for engine, option, text in notes:
-        names.setdefault((engine, text), []).append(option)
-    return [
-        f"{engine}: {text}" if len(options) == totals[engine] > 1 else f"{engine} {', '.join(options)}: {text}"
-        for (engine, text), options in names.items()
-    ]
-
-
-def _assumptions(running: Sequence[Server], limits: Limits) -> list[str]:
-    deployment = running[0].deployment
-    weights = dict.fromkeys(f"{size(each.model.weight_bytes)} from {each.model.weights_from}" for each in running)
-    return [
-        f"An engine may take {deployment.utilization:.0%} of the memory (plan.utilization, plan.memory_gb). Every "
-        "sequence is at its full length, and none shares a prefix. Sizes are for one card. Speed is not modelled.",
-        f"Weights: {'; '.join(weights)}.",
-        *dict.fromkeys(f"{each.engine} {each.option.version}: {each.assumes}" for each in running),
-        f"The recommendation: {rule_text(limits)}",
-    ]
-
-
-def _advice(running: Sequence[Server], rows: Sequence[Row], limits: Limits) -> str:
-    best = next((row for row in rows if row["recommended"]), None)
+def answer_text(candidates: Sequence[Candidate], best: Candidate | None, limits: Limits) -> str:
+    """The recommendation and its launch line, or why there is none. Lines that are indented are commands."""
     if best is None:
-        return _fill(f"Nothing is recommended. {_shortfall(running, rows, limits)}")
-    held = count(best["sequences"], "sequence")
-    lines = [f"Recommended: {_name(best)}, for {held}. {_VERDICTS[best['loss']]}", f"  {best['command']}"]
-    open_rows = [row for row in rows if row["loss"] == "unmeasured" and row["engine"] == best["engine"]]
-    larger = (row for row in open_rows if row["sequences"] > best["sequences"] and not row["slow"])
-    if other := best if best["loss"] == "unmeasured" else next(larger, None):
-        held = count(other["sequences"], "sequence")
-        said = f"{_name(other)} holds {held}, and its loss on this model is unmeasured. To measure it, add"
-        name = other["option"] if re.fullmatch(r"[\w/-]+", other["option"]) else f'"{other["option"]}"'
-        lines += [_fill(said), f"  'plan.measure=[kl,tasks]' 'plan.options=[{name}]'"]
+        lines = [f"Nothing is recommended. {_shortfall(candidates, limits)}", _remedy(candidates, limits)]
+    else:
+        server = best.server
+        why = "Its cache is not quantized." if server.option.baseline else best.evidence.text
+        lines = [
+            f"Recommended: {best.name}, which holds {count(server.sequences, 'sequence')}. {why}",
+            f"  {server.command(best.launched)}",
+            server.instructions,
+        ]
+    return "\n".join(filter(None, lines))
+
+
+def measuring_text(candidate: Candidate, command: str) -> str:
+    evidence, held = candidate.evidence, count(candidate.server.sequences, "sequence")
+    known = f" {evidence.text}" * bool(evidence.findings)
+    how = "To measure it"
+    if evidence.needs_own_questions:
+        how = f"Measure it on questions of {evidence.limits.shortest:,} tokens or more, and add their plan.results"
+    return f"{candidate.name} would hold {held}, but its loss is {candidate.loss}.{known} {how}:\n  {command}"
+
+
+def options_text(
+    label: str, answer: str, candidates: Sequence[Candidate], rows: Sequence[Row], following: Candidate | None
+) -> str:
+    """The `answer`, then the `rows` that matter most. There is one for each of the `candidates`."""
+    deployment = candidates[0].server.deployment
+    chosen = next((each for each, row in zip(candidates, rows, strict=True) if row["recommended"]), following)
+    engine = (chosen or candidates[0]).server.engine
+
+    def importance(at: int) -> tuple[bool, ...]:
+        one, server = candidates[at], candidates[at].server
+        named = one is chosen or one is following
+        return named, bool(one.evidence.findings), server.option.baseline, server.engine == engine, one.fits
+
+    shown = sorted(sorted(range(len(rows)), key=importance, reverse=True)[:_MOST_ROWS])
+    columns = option_columns([rows[at] for at in shown])
+    align = "".join("l" if heading in _LEFT_ALIGNED else "r" for heading in columns)
+    cards = f"{deployment.gpus} x " * (deployment.gpus > 1) + f"{deployment.card.name} ({size(deployment.memory)})"
+    more = f"{count(len(rows) - len(shown), 'more option')}, " * (len(rows) > len(shown))
+    lines = [
+        *map(_wrapped, answer.splitlines()),
+        "",
+        _wrapped(f"{label} on {cards}, for sequences of {deployment.context:,} tokens:"),
+        table_text([list(columns), *zip(*columns.values(), strict=True)], align),
+        *[candidates[0].evidence.limits.text] * any(each.evidence.findings for each in candidates),
+        f"The report has {more}every launch line, what is not offered and why, and the assumptions.",
+    ]
     return "\n".join(lines)
 
 
-def _shortfall(running: Sequence[Server], rows: Sequence[Row], limits: Limits) -> str:
-    most = max(rows, key=lambda row: row["sequences"])
-    if most["sequences"] >= (limits.sequences or 1):
-        return f"Each option that fits is slow, or loses more than {limits.text}."
-    if most["sequences"]:
-        return f"None holds {limits.sequences} sequences; the most is {most['sequences']}, with {_name(most)}."
-    roomiest = max(running, key=lambda server: server.room(1))
+def _wrapped(line: str) -> str:
+    """A command stays on one line, so that it can be copied."""
+    return printable(line) if line.startswith(" ") else textwrap.fill(printable(line), WIDTH, break_on_hyphens=False)
+
+
+def _shortfall(candidates: Sequence[Candidate], limits: Limits) -> str:
+    wanted = count(limits.sequences or 1, "sequence")
+    most = max(candidates, key=lambda each: each.server.sequences)
+    if most.server.sequences >= (limits.sequences or 1):
+        slow = any(each.loss == WITHIN and each.server.sequences >= (limits.sequences or 1) for each in candidates)
+        but = ", except slow ones" * slow
+        return f"No option that holds {wanted} is unquantized or shown to be within the limits{but}."
+    if most.server.sequences:
+        return f"None holds {wanted}; the most is {most.server.sequences}, with {most.name}."
+    roomiest = max((each.server for each in candidates), key=lambda server: server.room(1))
     if roomiest.room(1) > 0:
         return f"Not one sequence fits in the {size(roomiest.room(1))} that is left. Lower plan.context."
-    more = "Raise plan.gpus" if roomiest.deployment.card.platform == "cuda" else "Raise plan.memory_gb"
     return (
         f"The weights do not fit: they take {size(roomiest.weight_bytes)} of the {size(roomiest.budget)} that an "
-        f"engine may have, and it needs {size(roomiest.working_bytes(1))} more to run. {more}, or name a quantized "
-        "checkpoint with model.name or plan.gguf."
+        f"engine may have, and it needs {size(roomiest.working_bytes(1))} more to run."
     )
 
 
-def _fill(text: str, indent: str = "") -> str:
-    return textwrap.fill(text, WIDTH, initial_indent=indent, subsequent_indent=2 * indent, break_on_hyphens=False)
-
-
-def _listed(heading: str, items: Iterable[str], wrap: bool = True) -> str:
-    lines = [_fill(item, "  ") if wrap else f"  {item}" for item in items]
-    return "\n".join([f"{heading}:", *lines]) if lines else ""
+def _remedy(candidates: Sequence[Candidate], limits: Limits) -> str:
+    """The hardware on which an option that is already safe would do."""
+    wanted = limits.sequences or 1
+    if candidates[0].server.deployment.card.platform != "cuda":
+        able = (each for each in candidates if each.safe and each.server.most_sequences >= wanted)
+        if (first := next(able, None)) is None:
+            return ""
+        server = first.server
+        held = server.weight_bytes + server.working_bytes(wanted) + wanted * server.sequence_bytes
+        return f"plan.memory_gb={math.ceil(held / server.utilization / 1e9)} would do, with {first.name}."
+    if (found := enough_cards(candidates, wanted)) is None:
+        return ""
+    server, copies = found
+    gpus, name = server.deployment.gpus, f"{server.engine} {server.option.name}"
+    keys = f"plan.gpus={gpus}" + f" plan.sequences={math.ceil(wanted / copies)}" * (copies > 1)
+    spread = f"{copies} copies of {name} on {count(gpus, 'card')} each" if copies > 1 else f"with {name}"
+    return f"{count(gpus * copies, 'card')} would do, {'as ' * (copies > 1)}{spread}: {keys}."

@@ -1,18 +1,22 @@
-"""The memory of `vllm serve`, after v1/worker/gpu_worker.py and v1/core/kv_cache_planning.py of vLLM 0.35.
+"""The memory of `vllm serve`, after v1/worker/gpu_worker.py and v1/core/kv_cache_planning.py of vLLM 0.36.
 
 The source gives the terms. Their constants are from start-up logs, which results/plan_checks lists.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
 from kvlab.layout import Layer, Reach
-from kvlab.serving.server import GIB, TensorParallel, round_up
+from kvlab.models.loading.sizes import RecurrentState
+from kvlab.serving.parallel import HEAD, TensorParallel
+from kvlab.serving.server import GIB, round_up
 
 _BLOCK = 64
 _BYTES_A_LOGIT = 14  # the logits in 16 bits, and the sampler's three float32 tensors of their shape
 _LARGEST_GRAPH = 512
+_STATES = 3  # under prefix caching: the running state, the one that it was copied from, and a prefill's checkpoint
 
 
 @dataclass(frozen=True)
@@ -20,9 +24,22 @@ class Vllm(TensorParallel):
     engine = "vLLM"
     assumes = (
         "its default batch, the larger of a pass and the sampler's logits, CUDA graphs, and blocks of 64 tokens. "
-        "A sliding layer holds its window and two batches."
+        "A sliding layer holds its window and two batches. A request takes three recurrent states, each padded to a "
+        "block."
     )
+    other_machines = "its own --node-rank, and --headless"
     most_sequences = 2048  # its smallest default batch, which must have a token for each
+
+    @property
+    def utilization(self) -> float:
+        """Without the flag, vLLM takes all the memory that it measures as free after its warm-up."""
+        return self.deployment.utilization or 1.0
+
+    @property
+    def unquantized(self) -> tuple[str, str]:
+        """A 16-bit cache type must be the model's dtype."""
+        dtype = "float16" if self.model.float16 or self.deployment.card.architecture == "sm75" else "bfloat16"
+        return dtype, f"--kv-cache-dtype {dtype}"
 
     @property
     def batch(self) -> tuple[int, int]:
@@ -33,26 +50,44 @@ class Vllm(TensorParallel):
         return (8192, 1024) if memory >= 70 * GIB and "a100" not in self.deployment.card.name else (2048, 256)
 
     def cells(self, layer: Layer) -> int:
-        context, in_flight = self.deployment.context, 2 * self.batch[0]
-        if layer.window is None:
+        context, in_flight, window = self.deployment.context, 2 * self.batch[0], self.window(layer)
+        if window is None:
             return round_up(context, _BLOCK)
         if layer.chunked:
-            return round_up(min(layer.window + in_flight, context), _BLOCK)
-        return round_up(min(layer.window - 1 + in_flight, context), _BLOCK) + _BLOCK
+            return round_up(min(window + in_flight, context), _BLOCK)
+        return round_up(min(window - 1 + in_flight, context), _BLOCK) + _BLOCK
 
     @cached_property
     def sequence_bytes(self) -> float:
-        """Layers of each reach form groups of one size, of which the last is padded with layers that hold nothing."""
-        kinds: dict[Reach, list[float]] = defaultdict(list)
-        for layer in self.model.layout.cached:
-            kinds[layer.reach].append(self.card_bytes(layer))
+        """Layers of each kind form groups of one size, of which the last is padded with layers that hold nothing."""
+        kinds: dict[Reach | None, list[float]] = defaultdict(list)
+        if state := self.model.state:
+            tokens, block_bytes = self._hybrid_block(state)
+            kinds[Reach()] = [math.ceil(self.deployment.context / tokens) * block_bytes] * len(self.model.layout.cached)
+            kinds[None] = [_STATES * block_bytes] * state.layers
+        else:
+            for layer in self.model.layout.cached:
+                kinds[layer.reach].append(self.card_bytes(layer))
         fewest, most = min(map(len, kinds.values())), max(map(len, kinds.values()))
         group = most if most < 1.5 * fewest else fewest
-        layers = sum(sum(sizes) * round_up(len(sizes), group) / len(sizes) for sizes in kinds.values())
-        return layers + 2 * self.share * (self.model.state_bytes or 0)  # prefix caching keeps a second state
+        return sum(sum(sizes) * round_up(len(sizes), group) / len(sizes) for sizes in kinds.values())
+
+    def _hybrid_block(self, state: RecurrentState) -> tuple[int, float]:
+        """The tokens and the bytes of a layer's block, which grows until it holds one recurrent state."""
+        family, layer = self.model.layout.model_type or "", self.model.layout.cached[0]
+        reads_config = family.startswith(("nemotron_h", "qwen3_5"))
+        value_bytes = (state.stated_bytes if reads_config else None) or (4 if family == "nemotron_h" else 2)
+        token_bytes = self.card_bytes(layer) / self.cells(layer)
+        step = 64 if family.startswith("qwen") else 16  # gated DeltaNet checkpoints its state in chunks
+        tokens = round_up(math.ceil(self.share * state.layer_bytes(2, value_bytes) / token_bytes), step)
+        return tokens, tokens * token_bytes
+
+    def _requests(self, sequences: int) -> int:
+        """--max-num-seqs. A hybrid model does not start unless it has a block for each, so its line sets the flag."""
+        return sequences if self.model.state else max(self.batch[1], sequences)
 
     def working_bytes(self, sequences: int) -> float:
-        tokens, requests = self.batch[0], max(self.batch[1], sequences)
+        tokens, requests = self.batch[0], self._requests(sequences)
         sampler = _BYTES_A_LOGIT * requests * self.model.vocabulary + 4 * tokens * self.model.hidden
         peak = max(sampler, self.pass_bytes(tokens, self.deployment.gpus))
         # Near a utilization of 1, the CUDA context and vLLM's own margin no longer fit outside the budget.
@@ -64,12 +99,10 @@ class Vllm(TensorParallel):
 
     def command(self, sequences: int) -> str:
         deployment = self.deployment
-        rest: list[object] = ["--max-model-len", deployment.context, "--gpu-memory-utilization", deployment.utilization]
+        rest: list[object] = ["--max-model-len", deployment.context]
+        rest += ["--gpu-memory-utilization", deployment.utilization] * bool(deployment.utilization)
         rest += ["--tensor-parallel-size", deployment.gpus] * (deployment.gpus > 1)
-        rest += ["--max-num-seqs", sequences] * (sequences > self.batch[1])
-        return self.line(["vllm", "serve", self.model_name], rest)
-
-    @property
-    def remarks(self) -> list[str]:
-        said = "vLLM pads blocks of attention and of recurrent state to one size, which the count leaves out."
-        return [said] if self.model.state_bytes else []
+        rest += ["--enable-expert-parallel"] * self.whole_experts
+        rest += ["--nnodes", deployment.machines, "--node-rank", 0, "--master-addr", HEAD] * (deployment.machines > 1)
+        rest += ["--max-num-seqs", sequences] * bool(self.model.state or sequences > self.batch[1])
+        return self.line(["vllm", "serve", self.model_name], [*rest, *self.model_flags])

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,7 +8,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 import kvlab
 from kvlab.models.configs import CACHE_ARGUMENT
-from kvlab.models.loading.sizes import model_sizes, state_bytes
+from kvlab.models.loading.shaped import shape_file
+from kvlab.models.loading.sizes import model_sizes, recurrent_state
 from kvlab.models.loading.source import ModelSource
 from kvlab.models.loading.tiny import tiny_config, tiny_model
 from kvlab.models.recurrent import recurrent_states
@@ -36,8 +38,6 @@ def test_a_shipped_shape_needs_no_download(monkeypatch, tmp_path):
 def test_weights_take_what_their_files_hold_in_any_scheme(tmp_path):
     config = tiny_config("llama").to_dict() | {"quantization_config": {"quant_method": "awq", "bits": 4}}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(kvlab.InputError, match="size of its weights is not known"):
-        model_sizes(ModelSource(str(tmp_path)))
     tensors = {"a.qweight": torch.zeros(8, 4).int(), "a.scales": torch.zeros(2, 4), "mtp.weight": torch.zeros(99)}
     save_file(tensors | {"lm_head.weight": torch.zeros(10, 10)}, tmp_path / "model.safetensors")
     sizes = model_sizes(ModelSource(str(tmp_path)))
@@ -53,5 +53,68 @@ def test_a_hybrids_state_is_that_of_its_cache(family):
     config = AutoConfig.for_model(family, **SMALL, **HEADS, **HYBRIDS[family])
     cache = DynamicCache(config=config)
     with torch.no_grad():
-        AutoModelForCausalLM.from_config(config)(torch.zeros(1, 5).long(), use_cache=True, **{CACHE_ARGUMENT: cache})
-    assert state_bytes(config) == sum(state.nbytes for state in recurrent_states(cache).values()) > 0
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model(torch.zeros(1, 5).long(), use_cache=True, **{CACHE_ARGUMENT: cache})
+    state = recurrent_state(config)
+    held = state.layers * (state.layer_bytes(2, 4) + 2 * state.channels)  # transformers keeps the current input too
+    assert held == sum(state.nbytes for state in recurrent_states(cache).values()) > 0
+
+
+def sized(tmp_path, config, /, **files):
+    for name, content in {"config": config, **files}.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    return model_sizes(ModelSource(str(tmp_path)))
+
+
+@pytest.mark.parametrize("shape", ["llama3_1b", "gemma3_27b", "gpt_oss_20b", "deepseek_v3"])
+def test_a_config_alone_gives_the_size_of_the_released_weights(tmp_path, shape):
+    config = json.loads(shape_file(shape).read_text())
+    released = config.pop("_weight_bytes")
+    assert sized(tmp_path, config).weight_bytes == pytest.approx(released, rel=0.001)
+
+
+def test_a_config_is_taken_as_a_folder_a_file_or_a_shape(tmp_path):
+    config = tiny_config("llama").to_dict() | {"quantization_config": {"quant_method": "fp8"}}
+    folder, file = sized(tmp_path, config, other=config), tmp_path / "config.json"
+    assert folder == model_sizes(ModelSource(str(file))) and folder.name == str(tmp_path)
+    for source in (ModelSource(shape=str(file)), ModelSource(str(tmp_path / "other.json"))):
+        assert model_sizes(source) == replace(folder, name=None)
+
+
+def groups(**weights):
+    return {"quant_method": "compressed-tensors", "config_groups": {"a": {"targets": ["Linear"], "weights": weights}}}
+
+
+ATTENTION, MLP = 2 * 128 * (256 + 128 + 128 + 256), 2 * 3 * 128 * 128  # the matrices of the tiny Llama's layers
+
+
+@pytest.mark.parametrize(
+    ("stated", "attention_bits", "mlp_bits"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [16, 16]}, 8.125, 8.125),
+        ({"quant_method": "fp8", "modules_to_not_convert": ["model.layers.*.self_attn", "mlp.gate"]}, 16, 8),
+        ({"quant_method": "awq", "bits": 4, "group_size": 32}, 4.625, 4.625),
+        ({"quant_method": "gptq", "bits": 8, "group_size": -1}, 8, 8),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, 4.5, 4.5),
+        (groups(num_bits=4, type="int", group_size=64) | {"ignore": ["re:.*mlp.*"]}, 4.25, 16),
+    ],
+)
+def test_a_config_alone_is_sized_by_its_quantization(tmp_path, stated, attention_bits, mlp_bits):
+    config = tiny_config("llama").to_dict()
+    saved = (ATTENTION * (16 - attention_bits) + MLP * (16 - mlp_bits)) / 8
+    plain = sized(tmp_path, config).weight_bytes
+    assert sized(tmp_path, config | {"quantization_config": stated}).weight_bytes == plain - saved
+
+
+@pytest.mark.parametrize(
+    ("stated", "said"),
+    [
+        ({"quant_method": "exl3"}, "does not tell the size of its exl3 weights"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {"-:.*mlp": {}}}, "does not tell the size"),
+        ({"quant_method": "awq"}, "Cannot read the quantization"),
+        ({"quant_method": "fp8", "ignore": ["re:("]}, "Cannot read the quantization"),
+    ],
+)
+def test_a_quantization_whose_size_is_not_known_is_never_guessed(tmp_path, stated, said):
+    with pytest.raises(kvlab.InputError, match=said):
+        sized(tmp_path, tiny_config("llama").to_dict() | {"quantization_config": stated})

@@ -177,7 +177,7 @@ def test_a_checkpoint_gives_its_scales_to_each_engine_and_its_method_to_vllm(tmp
     assert e5m2.for_checkpoint(str(tmp_path)).engine(LLAMA)
     (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
     assert "checkpoints need e4m3" in e5m2.for_checkpoint(str(tmp_path)).refusal(LLAMA)
-    assert not option("vllm", {"dtype": "fp8_e5m2"}, LLAMA, card("h100"), "compressed-tensors").refusal
+    assert not option("vllm", {"dtype": "fp8_e5m2"}, LLAMA, card("h100"), ["checkpoint=compressed-tensors"]).refusal
     scales = {f"model.layers.0.self_attn.{kind}_scale": torch.tensor(size) for kind, size in [("k", 2.0), ("v", 4.0)]}
     save_file(scales, tmp_path / "model.safetensors")
     for policy, model, expected in [

@@ -1,9 +1,15 @@
+import html
+import json
+import shlex
 import shutil
 
 import pandas as pd
 import pytest
 
 import kvlab
+from kvlab.cli.session import run_command
+from kvlab.models.loading.tiny import tiny_config
+from kvlab.results.verdict import contexts_to_keep
 from tests.prefix.test_slots import gguf_file
 from tests.tiny import TINY
 
@@ -13,9 +19,11 @@ FP8 = "plan.engines=[vllm]", "plan.options=[fp8]"
 @pytest.fixture
 def plan(tmp_path_factory):
     def run(*words):
-        results = kvlab.run("runner=plan", *words, f"out={tmp_path_factory.mktemp('plan')}")
-        rows = pd.read_parquet(results.folder / "plan.parquet")
-        rows.attrs = {"text": results.record(rows["job"][0])["text"], "folder": results.folder}
+        folder = tmp_path_factory.mktemp("plan")
+        done = run_command(["runner=plan", *words, f"out={folder}"])
+        rows = pd.read_parquet(folder / "plan.parquet")
+        report = "".join(html.unescape(file.read_text()) for file in folder.glob("report.html"))
+        rows.attrs = {"text": done.text, "folder": folder, "code": done.exit_code, "report": report}
         return rows.set_index(rows["engine"] + " " + rows["option"])
 
     return run
@@ -25,14 +33,46 @@ def test_a_shipped_model_is_planned_offline(plan, monkeypatch):
     monkeypatch.setattr("kvlab.models.loading.source._download", lambda *_: pytest.fail("it went to the hub"))
     rows = plan("model=llama3_8b", "plan.gpu=h100", "plan.context=32768")
     fp8 = rows.loc["vLLM fp8"]
-    assert fp8["sequences"] == pytest.approx(26, rel=0.1)
+    assert fp8["sequences"] == pytest.approx(29, rel=0.1)
     assert fp8["command"].startswith("vllm serve meta-llama/Llama-3.1-8B-Instruct --kv-cache-dtype fp8 --max-model-len")
     assert set(rows["engine"]) == {"vLLM", "SGLang", "llama.cpp", "ExLlamaV3", "transformers"}
     assert not rows["option"].str.contains("iq4_nl").any()
     spare = rows["memory_bytes"] - rows["weight_bytes"] - rows["reserve_bytes"] - rows["cache_bytes"]
     assert (spare >= 0).all() and spare["vLLM fp8"] < fp8["sequence_bytes"]
     assert list(rows.index[rows["recommended"]]) == ["vLLM auto"]
-    assert "is unmeasured" in rows.attrs["text"] and "'plan.options=[fp8]'" in rows.attrs["text"]
+    lines, report = rows.attrs["text"].splitlines(), rows.attrs["report"]
+    assert lines[0].startswith("Recommended: vLLM auto") and lines[1].strip() == rows["command"]["vLLM auto"]
+    assert len(lines) <= 24 and rows.attrs["code"] == 0 and "'plan.options=[fp8]'" in lines[3]
+    assert all(line in report for line in rows["command"]) and "Speed is not modelled" in report
+    assert "iq4_nl has no flash-attention kernel" in report and "llama-server" not in rows.attrs["text"]
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_an_unmeasured_cache_is_never_recommended_for_want_of_room(plan):
+    words = "model=llama3_70b", "plan.context=32768", "plan.engines=[vllm]"
+    rows = plan(*words, "plan.gpus=4", "plan.sequences=64")
+    text = rows.attrs["text"]
+    assert rows["sequences"].max() >= 64 and not rows["recommended"].any() and rows.attrs["code"] == 3
+    assert text.startswith("Nothing is recommended") and "'plan.options=[turboquant_3bit_nc]'" in text
+    assert "16 cards would do, as 2 copies of vLLM auto on 8 cards each: plan.gpus=8 plan.sequences=32." in text
+    assert plan(*words, "plan.gpus=8", "plan.sequences=32")["recommended"]["vLLM auto"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"hf_quant_config": {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}},
+        {"config": {"quantization_config": {"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8}}}},
+    ],
+)
+@pytest.mark.usefixtures("no_plots")
+def test_where_a_checkpoint_declares_a_cache_the_unquantized_line_names_its_dtype(plan, tmp_path, files):
+    for name, content in (files | {"config": tiny_config("llama").to_dict() | files.get("config", {})}).items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    rows = plan("model=hf", f"model.name={tmp_path}", "plan.options=[auto,fp8,fp8_e5m2]")
+    assert list(rows.index) == ["vLLM bfloat16", "vLLM fp8", "SGLang bfloat16", "SGLang fp8_e5m2"]
+    assert all(f"--kv-cache-dtype {row.option} " in row.command for row in rows.itertuples())
+    assert list(rows["bits_per_value"]) == [16, 8, 16, 8]
 
 
 @pytest.mark.parametrize(
@@ -43,12 +83,14 @@ def test_a_shipped_model_is_planned_offline(plan, monkeypatch):
         ("plan.sequences=9999", "None holds 9999 sequences"),
     ],
 )
+@pytest.mark.usefixtures("no_plots")
 def test_what_does_not_fit_is_an_answer(plan, words, said):
     rows = plan("model=llama3_1b", *FP8, *words.split())
-    assert said in rows.attrs["text"] and not rows["recommended"].any()
+    assert said in rows.attrs["text"] and not rows["recommended"].any() and rows.attrs["code"] == 3
     assert list(rows["command"] == "") == list(rows["sequences"] == 0)
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_a_gguf_file_gives_llama_cpp_its_name_and_its_bytes(plan, tmp_path):
     file = gguf_file(tmp_path)
     held = sum(tensor.nbytes for tensor in kvlab.open_checkpoint(file).tensors.values())
@@ -64,13 +106,17 @@ def test_a_gguf_file_gives_llama_cpp_its_name_and_its_bytes(plan, tmp_path):
 
 @pytest.mark.usefixtures("no_plots")
 def test_a_figure_is_that_of_this_model_and_option_on_this_card(plan, tmp_path):
-    measured = plan(*TINY, *FP8, "plan.measure=kl", "plan.kl=1")
+    fp8 = *FP8, "plan.context=200"
+    measured = plan(*TINY, *fp8, "plan.measure=kl", "plan.kl=1")
     kl = kvlab.run(*TINY, "policy=vllm", "measures=[logits]", f"out={tmp_path}").summary["kl"][0]
     assert measured["kl"]["vLLM fp8"] == pytest.approx(kl) and measured["loss"]["vLLM fp8"] == "within the limit"
     for folder in (tmp_path, measured.attrs["folder"]):
-        found = plan("model=tiny", "plan.engines=[vllm]", f"plan.results={folder}", "plan.kl=0")
+        found = plan("model=tiny", "plan.engines=[vllm]", f"plan.results={folder}", "plan.kl=0", fp8[-1])
         assert found["kl"].dropna().to_dict() == {"vLLM fp8": pytest.approx(kl)}
         assert found["loss"]["vLLM fp8"] == "over the limit"
+        assert found["kl_length"]["vLLM fp8"] == measured["kl_length"]["vLLM fp8"]
+    longer = plan("model=tiny", *FP8, f"plan.results={tmp_path}", "plan.kl=1")
+    assert longer["loss"]["vLLM fp8"] == "unsettled" and not longer["recommended"]["vLLM fp8"]
     # Other weights under the same name; and a card that does not round the query.
     for change in ("model.seed=1", "plan.gpu=a100"):
         assert plan("model=tiny", *FP8, f"plan.results={tmp_path}", change)["kl"].isna().all()
@@ -78,14 +124,28 @@ def test_a_figure_is_that_of_this_model_and_option_on_this_card(plan, tmp_path):
     assert "holds no job" in plan("model=tiny", *FP8, f"plan.results={tmp_path}").attrs["text"]
 
 
-def test_a_task_drop_counts_only_where_the_model_could_answer(plan, monkeypatch):
-    words = *TINY, *FP8, "plan.measure=tasks", "plan.task_samples=1"
-    rows = plan(*words)
-    scored = kvlab.load(rows.attrs["folder"]).summary.set_index("label").loc["vLLM fp8"]
-    assert scored["task_score_ref"] == 0 and rows["loss"]["vLLM fp8"] == "unmeasured"
-    scores = {"task_score_ref": 0.9, "task_drop": 0.3, "task_drop_high": 0.5, "remarks": []}
-    monkeypatch.setattr("kvlab.measure.tasks.summarize_answers", lambda table: scores)
-    assert list(plan(*words).loc["vLLM fp8", ["task_drop", "loss"]]) == [0.3, "over the limit"]
+def printed_command(rows):
+    (line,) = (line for line in rows.attrs["text"].splitlines() if "python -m kvlab" in line)
+    return shlex.split(line)[3:]
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_the_printed_command_measures_enough_to_settle_the_next_option(plan, monkeypatch):
+    words = "model=tiny", *FP8, "plan.context=4400", "plan.kl=1", "plan.memory_gb=5", "plan.task_drop=0.5"
+    command = printed_command(plan(*words, "plan.measure=[kl,tasks]", "data.window=64", "plan.task_samples=1"))
+    rows = plan(*command[1:])
+    fp8, jobs = rows.loc["vLLM fp8"], kvlab.load(rows.attrs["folder"]).summary
+    assert (fp8["kl_length"], fp8["task_length"]) == (1100, 1100)
+    assert jobs["task_contexts"].max() == 2 * contexts_to_keep(0.5)
+    # The tiny model finds no lookup, so more of them would settle nothing.
+    assert (fp8["verdict"], fp8["recommended"]) == ("unsettled", False) and "scores only 0.0%" in fp8["evidence"]
+    assert {"runner=tasks", "tasks.path=QUESTIONS.jsonl", "policy.dtype=fp8"} <= set(printed_command(rows))
+    table = kvlab.measure.tasks._table
+    monkeypatch.setattr("kvlab.measure.tasks._table", lambda *given: table(*given).assign(score=1.0, score_ref=1.0))
+    answered = plan(*command[1:])
+    again = plan(*words, f"plan.results={answered.attrs['folder']}")
+    assert answered["recommended"]["vLLM fp8"] and again["recommended"]["vLLM fp8"]
+    assert "Tasks at 1,100 tokens" in again.attrs["text"]
 
 
 @pytest.mark.parametrize(
@@ -100,6 +160,7 @@ def test_a_task_drop_counts_only_where_the_model_could_answer(plan, monkeypatch)
         ("model=tiny data.windows=2", "no effect without plan.measure"),
         ("model=tiny plan.results=nowhere", "no result folder"),
         ("model=random plan.measure=kl", "no real loss"),
+        ("model=tiny plan.measure=tasks plan.task_drop=1", "task_drop"),
         ("policy=kivi", "no effect"),
     ],
 )
@@ -111,5 +172,5 @@ def test_bad_input_is_named(plan, words, said):
 def test_a_cpu_line_that_packaged_servers_refuse_is_given_only_on_request(plan):
     usual = "model=llama3_1b", "plan.gpu=cpu", "plan.engines=[llamacpp]"
     rows = plan(*usual)
-    assert not rows["command"].str.contains("f8_e4m3").any() and "name it in" in rows.attrs["text"]
+    assert not rows["command"].str.contains("f8_e4m3").any() and "name it in" in rows.attrs["report"]
     assert plan(*usual, "plan.options=[f8_e4m3]")["command"].str.contains("-ctk f8_e4m3").any()

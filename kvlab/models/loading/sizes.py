@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import get_safetensors_metadata
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText
 
 from kvlab.checkpoints import open_checkpoint
 from kvlab.checkpoints.names import DRAFT
@@ -18,9 +20,28 @@ from kvlab.layout import Layout
 from kvlab.models.configs import context_length, layer_types, layout_from_config
 from kvlab.models.loading import shaped
 from kvlab.models.loading.architecture import skeleton
+from kvlab.models.loading.schemes import Scheme, config_weight_bytes, read_scheme
 from kvlab.models.loading.source import ModelSource
 
 _WITH_STATE = ("conv", "linear_attention", "mamba", "hybrid", "hybrid_sliding")
+# Models whose image tokens attend to one another both ways, which only some of vLLM's backends can do.
+_IMAGE_PREFIX = ("gemma3", "molmo2", "molmo3", "paligemma", "shieldgemma2")
+
+
+@dataclass(frozen=True)
+class RecurrentState:
+    """What each recurrent layer holds for one sequence, under gated DeltaNet, Mamba 2 or LFM2."""
+
+    layers: int
+    channels: int  # of the convolution; 0 for a kind of layer that kvlab cannot size
+    kernel: int = 0
+    values: int = 0  # in the state of all the heads
+    heads: int = 0
+    stated_bytes: int | None = None  # of one of those values, where the config names their dtype
+
+    def layer_bytes(self, conv_bytes: int, value_bytes: int) -> int:
+        """An engine keeps the inputs before the current one, which is one less than the kernel's width."""
+        return conv_bytes * self.channels * (self.kernel - 1) + value_bytes * self.values
 
 
 @dataclass(frozen=True)
@@ -34,10 +55,22 @@ class ModelSizes:
     query_heads: int
     weight_bytes: int
     weights_from: str  # in words
-    state_bytes: int | None = 0  # of a sequence's recurrent layers, in float32; None for a kind that is not known
-    quantization: str | None = None  # the checkpoint's quant_method
+    state: RecurrentState | None = None
+    scheme: Scheme | None = None
+    dense_widths: tuple[int, ...] = ()  # of the MLPs that tensor parallelism cuts, other than routed experts
+    experts: int = 0
+    expert_width: int = 0
+    float16: bool = False  # engines run it in float16 rather than bfloat16
     has_encoder: bool = False
+    image_prefix: bool = False
+    other_cache: bool = False  # it caches more than the layout shows: an index for sparse attention, or images
+    revision: str | None = None
+    trust_remote_code: bool = False
     gguf: Path | None = None
+
+    @property
+    def quantization(self) -> str | None:
+        return "gguf" if self.gguf else self.scheme.method if self.scheme else None
 
     def as_gguf(self, path: Path) -> "ModelSizes":
         """This model with the weights of its GGUF file."""
@@ -54,7 +87,7 @@ class ModelSizes:
             "Name the model that the file was converted from.",
         )
         size = sum(tensor.nbytes for tensor in file.tensors.values())
-        stored = replace(self, quantization=None, has_encoder=False)
+        stored = replace(self, scheme=None, has_encoder=False, image_prefix=False)
         return replace(stored, gguf=path.resolve(), weight_bytes=size, weights_from=path.name)
 
 
@@ -75,64 +108,107 @@ def sizing_config(source: ModelSource) -> Any:
 
 
 def model_sizes(source: ModelSource) -> ModelSizes:
-    config, shape = sizing_config(source), shipped_shape(source)
-    text = config.get_text_config(decoder=True)
-    inner = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
-    inner = max(inner) if isinstance(inner, list) else inner
-    experts = (getattr(text, "num_experts_per_tok", 0) or 0) * (getattr(text, "moe_intermediate_size", 0) or inner)
-    sizes = ModelSizes(
-        name=source.name,
-        layout=layout_from_config(config),
-        context=context_length(config),
-        vocabulary=text.vocab_size,
-        hidden=text.hidden_size,
-        inner=max(inner, experts),
-        query_heads=text.num_attention_heads,
-        weight_bytes=0,
-        weights_from="the checkpoint's tensors",
-        state_bytes=state_bytes(text),
-        quantization=_method(getattr(config, "quantization_config", None) or getattr(config, "quantization", None)),
-        has_encoder=any(getattr(config, f"{kind}_config", None) for kind in ("vision", "audio")),
-    )
-    if shape:
-        stated = read_json(shaped.shape_file(shape))
-        sizes = replace(sizes, name=stated["_name_or_path"], quantization=_method(stated.get("quantization_config")))
+    """`source` may be a config.json alone, as a file or in its folder. Its weights are then sized from the config."""
+    config = sizing_config(source)
+    sizes = _from_config(config, source)
+    if shape := shipped_shape(source):
+        stated = read_json(file := shaped.shape_file(shape))
+        sizes = replace(sizes, name=stated["_name_or_path"], scheme=read_scheme(file))
         return replace(sizes, weight_bytes=stated["_weight_bytes"], weights_from="the shape that kvlab ships")
     if not source.name:
-        count = sum(weight.numel() for weight in skeleton(config).parameters())
-        return replace(sizes, weight_bytes=2 * count, weights_from="the config, at 16 bits")
-    path = source.files(weights=False)
-    if user_path(source.name).exists():
-        sizes = replace(sizes, name=str(path.resolve()))
-    if path.is_file():
-        return sizes.as_gguf(path)
-    tensors = [raw for raw in _tensors(source, path) if not DRAFT.search(raw.name)]
+        scheme = read_scheme(shaped.shape_file(source.shape)) if source.shape else None
+        return _without_files(replace(sizes, scheme=scheme), config, source)
+    path, local = source.files(weights=False), user_path(source.name).exists()
+    if path.is_file() and path.suffix.lower() != ".json":
+        return replace(sizes, name=str(path.resolve())).as_gguf(path)
+    file = path if path.is_file() else path / "config.json"
+    sizes, folder = replace(sizes, scheme=read_scheme(file)), file.parent
+    if file.name != "config.json":  # no engine loads it under this name, and the weights beside it may be another's
+        return _without_files(replace(sizes, name=None), config, source)
+    if local:
+        sizes = replace(sizes, name=str(folder.resolve()))
+        if not any(each.exists() for each in weight_files(folder)):
+            return _without_files(sizes, config, source)
+    tensors = [raw for raw in _tensors(source, folder) if not DRAFT.search(raw.name)]
     if any(map(_is_wide, tensors)):
         sizes = replace(sizes, weights_from="the checkpoint's tensors, with its float32 matrices cast to 16 bits")
     held = sum(2 * math.prod(raw.shape) if _is_wide(raw) else raw.nbytes for raw in tensors)
     return replace(sizes, weight_bytes=held)
 
 
-def state_bytes(text: Any) -> int | None:
-    """The convolution and recurrent states of one sequence, for gated DeltaNet, Mamba 2 and LFM2."""
+def recurrent_state(text: Any) -> RecurrentState | None:
     layers = sum(kind in _WITH_STATE for kind in layer_types(text))
-
-    def first(*keys: str) -> int:
-        return next((value for key in keys if isinstance(value := getattr(text, key, None), int)), 0)
-
-    if heads := first("linear_num_value_heads"):
+    if not layers:
+        return None
+    dtype = getattr(text, "mamba_ssm_dtype", None) or getattr(text, "mamba_ssm_cache_dtype", None)
+    stated = {"float32": 4, "bfloat16": 2, "float16": 2}.get(str(dtype).removeprefix("torch."))
+    if heads := _first(text, "linear_num_value_heads"):
         keys, values = text.linear_key_head_dim, heads * text.linear_value_head_dim
-        count = (2 * text.linear_num_key_heads * keys + values) * text.linear_conv_kernel_dim + keys * values
-    elif width := first("mamba_n_heads", "mamba_num_heads") * first("mamba_d_head", "mamba_head_dim"):
-        state, groups = first("mamba_d_state", "ssm_state_size"), first("mamba_n_groups", "n_groups")
-        count = (width + 2 * groups * state) * first("mamba_d_conv", "conv_kernel") + width * state
+        channels = 2 * text.linear_num_key_heads * keys + values
+        return RecurrentState(layers, channels, text.linear_conv_kernel_dim, keys * values, heads, stated)
+    heads = _first(text, "mamba_n_heads", "mamba_num_heads")
+    if width := heads * _first(text, "mamba_d_head", "mamba_head_dim"):
+        size, groups = _first(text, "mamba_d_state", "ssm_state_size"), _first(text, "mamba_n_groups", "n_groups")
+        kernel = _first(text, "mamba_d_conv", "conv_kernel")
+        return RecurrentState(layers, width + 2 * groups * size, kernel, width * size, heads, stated)
+    kernel = _first(text, "conv_L_cache")
+    return RecurrentState(layers, text.hidden_size if kernel else 0, kernel)
+
+
+def _first(text: Any, *keys: str) -> int:
+    """The first of these settings that is a number, or else 0. Architectures differ in what they call one."""
+    return next((value for key in keys if isinstance(value := getattr(text, key, None), int)), 0)
+
+
+def _from_config(config: Any, source: ModelSource) -> ModelSizes:
+    """All but the weights."""
+    text, layout = config.get_text_config(decoder=True), layout_from_config(config)
+    inner = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
+    inner = max(inner) if isinstance(inner, list) else inner
+    experts = _first(text, "num_experts", "num_local_experts", "n_routed_experts")
+    expert_width = (_first(text, "moe_intermediate_size") or inner) if experts else 0
+    dense_layers = getattr(text, "mlp_only_layers", None) or _first(text, "first_k_dense_replace", "num_dense_layers")
+    shared = _first(text, "shared_expert_intermediate_size") or _first(text, "n_shared_experts") * expert_width
+    has_dense = not experts or dense_layers or "dense" in (getattr(text, "mlp_layer_types", None) or ())
+    has_encoder = any(getattr(config, f"{kind}_config", None) for kind in ("vision", "audio"))
+    both_ways = config.model_type in _IMAGE_PREFIX or getattr(text, "use_bidirectional_attention", None) == "vision"
+    return ModelSizes(
+        name=source.name,
+        layout=layout,
+        context=context_length(config),
+        vocabulary=text.vocab_size,
+        hidden=text.hidden_size,
+        inner=max(inner, _first(text, "num_experts_per_tok") * expert_width),
+        query_heads=text.num_attention_heads,
+        weight_bytes=0,
+        weights_from="the checkpoint's tensors",
+        state=recurrent_state(text),
+        dense_widths=tuple(filter(None, (inner if has_dense else 0, shared))),
+        experts=experts,
+        expert_width=expert_width,
+        float16=(config.dtype or text.dtype) == torch.float16,
+        has_encoder=has_encoder,
+        image_prefix=has_encoder and both_ways,
+        other_cache=any(getattr(text, key, None) for key in ("index_topk", "cross_attention_layers")),
+        revision=source.revision,
+        trust_remote_code=source.trust_remote_code,
+    )
+
+
+def _without_files(sizes: ModelSizes, config: Any, source: ModelSource) -> ModelSizes:
+    """With the weights that the config's model would have, its image encoder included."""
+    require(
+        sizes.scheme is None or sizes.scheme.bits,
+        f"The config of {source.label} does not tell the size of its {sizes.quantization} weights. Give model.name "
+        "the checkpoint's hub id, of which only the headers are fetched, or a folder that holds its weights.",
+    )
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and sizes.has_encoder:
+        with torch.device("meta"):
+            model = AutoModelForImageTextToText.from_config(config)
     else:
-        count = text.hidden_size * first("conv_L_cache")
-    return 4 * layers * count if count or not layers else None
-
-
-def _method(stated: Any) -> str | None:
-    return str(stated.get("quant_method", "mlx")).lower() if isinstance(stated, dict) else None
+        model = skeleton(config, source.trust_remote_code)
+    how = f"as {sizes.quantization}" if sizes.scheme else "at 16 bits"
+    return replace(sizes, weight_bytes=config_weight_bytes(model, sizes.scheme), weights_from=f"the config, {how}")
 
 
 def _is_wide(raw: Raw) -> bool:
@@ -144,9 +220,7 @@ def _tensors(source: ModelSource, folder: Path) -> Iterable[Raw]:
     """Of weights that are not on this machine, only the headers are fetched."""
     assert source.name
     files = weight_files(folder)
-    if user_path(source.name).exists():
-        require(files, f"{source.label} holds no {SINGLE} or {INDEX}, so the size of its weights is not known.")
-    elif not (files and all(file.exists() for file in files)):
+    if not user_path(source.name).exists() and not (files and all(file.exists() for file in files)):
         try:
             headers = get_safetensors_metadata(source.name, revision=source.revision).files_metadata
         except Exception as error:

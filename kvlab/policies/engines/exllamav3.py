@@ -8,11 +8,9 @@ from kvlab.codecs.formats.exllamav3 import Midpoint
 from kvlab.codecs.wrappers.rotate import Rotate
 from kvlab.errors import require
 from kvlab.layout import KINDS, Kind, Layer, Layout
+from kvlab.policies.engines.facts import table
 from kvlab.policies.engines.preset import Preset
 from kvlab.policies.rules import Rule
-
-# By the start of transformers' model_type. Their sliding layers are fp16 rings outside the cache (sliding_attn.py).
-_RINGS = ("afmoe", "gemma4", "gpt_oss", "laguna", "mimo_v2", "muse_glimmer", "spark2_5", "step3")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,4 +60,4 @@ class ExLlamaV3Policy(Preset):
 
 
 def is_ring(layer: Layer, layout: Layout) -> bool:
-    return layer.window is not None and (layout.model_type or "").startswith(_RINGS)
+    return layer.window is not None and table().engines["exllamav3"].holds.lists("window", layout.model_type)

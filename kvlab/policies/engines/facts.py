@@ -1,7 +1,7 @@
 """The table of what each engine runs, support.yaml, and which of its facts hold for a model on a card."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
@@ -54,6 +54,24 @@ class Baseline:
 
 
 @dataclass(frozen=True)
+class Holds:
+    """The models whose place in an engine's memory is known, by transformers' model_type.
+
+    A model with full attention alone needs no entry. Any other gets a count only where each of its traits is listed.
+    """
+
+    window: tuple[str, ...] = ()  # sliding layers get a smaller cache
+    whole: tuple[str, ...] = ()  # sliding layers keep every token
+    latent: tuple[str, ...] = ()  # the latent is cached, and not the keys and values that it expands to
+    recurrent: tuple[str, ...] = ()
+    shared: tuple[str, ...] = ()  # a layer that reads another's cache has none of its own
+    weights: tuple[str, ...] = ()  # not models, but the schemes that the engine keeps at their stored size
+
+    def lists(self, trait: str, name: str | None) -> bool:
+        return _matches([name or ""], getattr(self, trait))
+
+
+@dataclass(frozen=True)
 class Support:
     """One engine."""
 
@@ -62,6 +80,7 @@ class Support:
     platforms: tuple[Literal["cuda", "metal", "cpu"], ...]  # those whose builds were read
     baseline: Baseline
     offered: tuple[Mapping[str, Any], ...]  # the preset's keys for each option worth listing
+    holds: Holds
     facts: tuple[Fact, ...]
 
 
@@ -97,6 +116,10 @@ class Case:
     support: Support
     cache_type: str
     layers: frozenset[Features]
+
+    def with_features(self, more: Iterable[str]) -> "Case":
+        """With features of the checkpoint, which hold for every layer."""
+        return replace(self, layers=frozenset(layer.union(more) for layer in self.layers))
 
     def facts(self, card: Card | None) -> list[Fact]:
         return [fact for fact in self.support.facts if fact.holds(self.cache_type, card, self.layers)]

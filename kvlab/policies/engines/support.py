@@ -1,7 +1,7 @@
 """Every engine's cache options for one model on one card."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, cast
 
 from kvlab.errors import InputError
@@ -10,7 +10,6 @@ from kvlab.policies.basic import NoPolicy
 from kvlab.policies.engines.facts import Case, features, table
 from kvlab.policies.engines.hardware import Card
 from kvlab.policies.engines.preset import Preset
-from kvlab.policies.engines.vllm import VllmPolicy
 from kvlab.policies.policy import Policy
 from kvlab.policies.registry import policy_types
 
@@ -33,17 +32,17 @@ class Option:
         return isinstance(self.policy, NoPolicy)
 
 
-def options(layout: Layout, card: Card, quantization: str | None = None) -> list[Option]:
-    """Each engine's baseline and usual options, refused or not. `quantization` is the checkpoint's `quant_method`."""
-    return [each for engine in table().engines for each in engine_options(engine, layout, card, quantization)]
+def options(layout: Layout, card: Card, checkpoint: Collection[str] = ()) -> list[Option]:
+    """Each engine's baseline and usual options, refused or not. `checkpoint` has its features, for support.yaml."""
+    return [each for engine in table().engines for each in engine_options(engine, layout, card, checkpoint)]
 
 
-def option(engine: str, keys: Mapping[str, Any], layout: Layout, card: Card, quantization: str | None = None) -> Option:
+def option(
+    engine: str, keys: Mapping[str, Any], layout: Layout, card: Card, checkpoint: Collection[str] = ()
+) -> Option:
     """Any one option, by its preset's name and keys: `option("llamacpp", {"type_k": ..., "type_v": ...}, ...)`."""
     policy = cast(type[Preset], policy_types()[engine])(**keys, gpu=card.name)
-    if isinstance(policy, VllmPolicy):
-        policy = replace(policy, quantization=quantization)
-    refusal = policy.refusal(layout)
+    refusal = policy.case(layout).with_features(checkpoint).refusal(card)
     try:
         policy.rules_for(layout)
     except InputError as error:
@@ -64,9 +63,9 @@ def option(engine: str, keys: Mapping[str, Any], layout: Layout, card: Card, qua
     )
 
 
-def engine_options(engine: str, layout: Layout, card: Card, quantization: str | None) -> Iterator[Option]:
+def engine_options(engine: str, layout: Layout, card: Card, checkpoint: Collection[str]) -> Iterator[Option]:
     support = table().engines[engine]
-    layers = frozenset(features(layer, layout, f"checkpoint={quantization}") for layer in layout.cached)
+    layers = frozenset(features(layer, layout, *checkpoint) for layer in layout.cached)
     case = Case(support, support.baseline.name, layers)
     refusal = case.refusal(card)
     yield Option(
@@ -80,4 +79,4 @@ def engine_options(engine: str, layout: Layout, card: Card, quantization: str | 
         refusal,
         any(fact.slow for fact in case.facts(card)),
     )
-    yield from (option(engine, keys, layout, card, quantization) for keys in support.offered)
+    yield from (option(engine, keys, layout, card, checkpoint) for keys in support.offered)

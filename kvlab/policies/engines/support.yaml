@@ -1,5 +1,5 @@
 # What each engine runs, read in its source at `version`. facts.py defines the keys.
-# It says nothing on whether an engine knows a model's architecture at all.
+# Beside a layer's features, a plan gives facts its checkpoint's: checkpoint=METHOD, declares_cache and image_prefix.
 
 features:  # by transformers' model_type, those that a cache's shape does not show
   sinks: [deepseek_v4, flint, gpt_oss, granite_swa, granitemoe_swa, hy_v4, mimo_v2_flash]
@@ -8,7 +8,7 @@ features:  # by transformers' model_type, those that a cache's shape does not sh
 engines:
   vllm:
     name: vLLM
-    version: 0.35.0
+    version: 0.36.0
     platforms: [cuda]
     baseline: {name: auto, flags: --kv-cache-dtype auto}
     offered:
@@ -24,7 +24,33 @@ engines:
       - {dtype: turboquant_k3v4_nc}
       - {dtype: turboquant_3bit_nc}
       - {dtype: fp8_ds_mla}
+    holds:  # vllm/model_executor/models/, and `is_deepseek_mla` for the latent
+      window: [afmoe, cohere2, cohere2_moe, cwm, exaone4, exaone_moe, gemma2, gemma3_text, gemma3n_text, gemma4_text,
+               gpt_oss, granite_swa, granitemoe_swa, laguna, llama4_text, mimo_v2_flash, ministral, ministral3, mistral,
+               mixtral, muse_glimmer_text, olmo3, phi3, phimoe, starcoder2, step3p5, vaultgemma]
+      latent: [axk1, deepseek_v2, deepseek_v3, glm4_moe_lite, kimi_k2, longcat_flash]
+      recurrent: &hybrids [falcon_h1, granitemoehybrid, lfm2, lfm2_moe, nemotron_h, qwen3_5_text, qwen3_5_moe_text,
+                           qwen3_next]
+      shared: &gemmas [gemma3n_text, gemma4_text]
+      weights: [awq, compressed-tensors, fbgemm_fp8, fp8, gptq, modelopt*, mxfp4, mxfp8, quark]
     facts:
+      - cards: [sm75]
+        when: [checkpoint=mxfp4, checkpoint=mxfp8, checkpoint=modelopt, checkpoint=fbgemm_fp8]
+        refuses: these weights need compute capability 8.0
+        source: vllm/model_executor/layers/quantization/
+      - cards: [sm75]
+        when: [model=gemma2, model=gemma3_text, model=glm4]
+        refuses: without bfloat16 it falls back to float32 for this model, which doubles the weights and the cache
+        source: vllm/config/model.py
+      - types: [fp8_e5m2, nvfp4_4over6, turboquant*]
+        when: [image_prefix]
+        refuses: no backend reads this type while an image's tokens attend to one another
+        source: vllm/v1/attention/backends/flashinfer.py
+      - types: [nvfp4]
+        cards: [sm100]
+        when: [image_prefix]
+        refuses: the default backend does not read this type while an image's tokens attend to one another
+        source: vllm/v1/attention/backends/flashinfer.py
       - cards: [sm70]
         refuses: its wheels need compute capability 7.5
         source: CMakeLists.txt
@@ -52,8 +78,8 @@ engines:
         refuses: scales per head need FlashAttention 3 or 4
         source: vllm/v1/attention/backends/flash_attn.py
       - types: [fp8_e5m2]
-        when: [checkpoint=fp8, checkpoint=modelopt*, checkpoint=quark]
-        refuses: FP8, ModelOpt and Quark checkpoints need e4m3
+        when: [checkpoint=fp8, checkpoint=modelopt*, checkpoint=quark, declares_cache]
+        refuses: FP8, ModelOpt and Quark checkpoints need e4m3, as do those that declare a cache
         source: vllm/model_executor/layers/attention/attention.py
       # Triton, and FlashInfer on SM100, round the query, and `Attention.forward` asserts that the cache is then e4m3.
       - types: [fp8_e5m2]
@@ -127,10 +153,6 @@ engines:
         cards: [sm75, sm80, sm86]
         note: it holds keys as e4b15, where kvlab measures e4m3
         source: vllm/v1/attention/ops/triton_turboquant_decode.py
-      - types: [auto]
-        when: [checkpoint=modelopt*, checkpoint=compressed-tensors]
-        note: auto means fp8 if the checkpoint declares a quantized cache
-        source: vllm/utils/torch_utils.py
 
   llamacpp:
     name: llama.cpp
@@ -147,6 +169,16 @@ engines:
       - {type_k: q4_1, type_v: q4_1}
       - {type_k: q4_0, type_v: q4_0}
       - {type_k: iq4_nl, type_v: iq4_nl}
+    holds:  # `swa_type` in src/models/
+      window: [afmoe, beam, cohere2, cohere2_moe, exaone4, exaone_moe, flint, gemma2, gemma3_text, gemma3n_text,
+               gemma4_text, gemma4_unified_text, gpt_oss, granite_swa, granitemoe_swa, kolibri1, laguna, llama4_text,
+               mellum, mimo_v2_flash, muse_glimmer_text, muse_spark_text, olmo3, plamo3, smallthinker, spark2_5, step3p5]
+      whole: [ministral, ministral3, mistral, mixtral, phi3, phimoe, qwen2, qwen3, starcoder2]
+      latent: [deepseek_v2, deepseek_v3, glm4_moe_lite]
+      recurrent: [bamba, falcon_h1, granitemoehybrid, lfm2, lfm2_moe, nemotron_h, qwen3_5_text, qwen3_5_moe_text,
+                  qwen3_next]
+      shared: *gemmas
+      weights: [gguf, mxfp4]  # its converter keeps MXFP4 as it is
     facts:
       - types: ["*iq4_nl*"]
         cards: [sm*, metal]
@@ -200,7 +232,26 @@ engines:
       - {dtype: fp8_e5m2}
       - {dtype: mxfp8}
       - {dtype: fp4_mx_block16}
+    holds:  # sglang/srt/configs/model_config.py and sglang/srt/arg_groups/model_overrides/
+      window: [afmoe, beam, cohere2, cohere2_moe, exaone4, gemma2, gemma3_text, gemma4_text, gemma4_unified_text, gpt_oss,
+               granite_swa, granitemoe_swa, laguna, llama4_text, mellum, mimo_v2_flash, muse_glimmer_text, step3p5]
+      whole: [exaone_moe, ministral3, mistral, mixtral, phi3, phimoe]
+      latent: [deepseek_v2, deepseek_v3, glm4_moe_lite, kimi_k2, longcat_flash, minicpm3, sarvam_mla]
+      recurrent: *hybrids
+      weights: [awq, compressed-tensors, fp8, gptq, modelopt*, mxfp4, quark]
     facts:
+      - cards: [sm75]
+        when: [checkpoint=mxfp4, checkpoint=fp8, checkpoint=modelopt*]
+        refuses: these weights need compute capability 8.0
+        source: sglang/srt/layers/quantization/
+      - cards: [sm80, sm86]
+        when: [checkpoint=modelopt]
+        refuses: ModelOpt's FP8 weights need compute capability 8.9
+        source: sglang/srt/layers/quantization/modelopt_quant.py
+      - cards: [sm75]
+        when: [model=gemma2, model=gemma3_text]
+        refuses: without bfloat16 it falls back to float16, in which Gemma is unstable
+        source: sglang/srt/model_executor/model_runner_components/load_model_utils.py
       - cards: [sm70]
         refuses: it needs compute capability 7.5
         source: sglang/srt/model_executor/model_runner_components/load_model_utils.py
@@ -245,6 +296,15 @@ engines:
       - {bits: 4, quantized_kv_start: 0}
       - {bits: 3, quantized_kv_start: 0}
       - {bits: 2, quantized_kv_start: 0}
+    holds:  # `make_cache` in mlx_lm/models/
+      window: [afmoe, cohere2, exaone4, exaone_moe, gemma3_text, gemma3n_text, gemma4_text, gemma4_unified_text, gpt_oss,
+               laguna, llama4_text, mellum, mimo_v2_flash, ministral, muse_glimmer_text, muse_spark_text, olmo3, plamo3,
+               spark2_5, step3p5]
+      whole: [gemma2, mistral, mixtral, phi3, phimoe, qwen2, qwen3, starcoder2]
+      latent: [deepseek_v3, glm4_moe_lite, kimi_k2, longcat_flash, mistral4]
+      recurrent: [lfm2, lfm2_moe, qwen3_5_text, qwen3_5_moe_text, qwen3_next]
+      shared: *gemmas
+      weights: [awq, gptq, mlx, modelopt_fp4, mxfp4, mxfp8]
     facts:
       - other_than: [unquantized]
         when: [sliding]
@@ -273,6 +333,11 @@ engines:
       - {k_bits: 4, v_bits: 4}
       - {k_bits: 3, v_bits: 3}
       - {k_bits: 2, v_bits: 2}
+    holds:  # exllamav3/modules/sliding_attn.py: a window is an fp16 ring outside the cache
+      window: [afmoe, gemma4*, gpt_oss, laguna, mimo_v2*, muse_glimmer*, spark2_5, step3*]
+      whole: [cohere2, exaone4, gemma2, gemma3_text, mistral, mixtral, phi3, qwen2, qwen3]
+      latent: [deepseek_v3]
+      weights: [exl3]
     facts:
       - cards: [sm70]
         refuses: its oldest kernels are for compute capability 7.5
@@ -290,6 +355,11 @@ engines:
       - {backend: quanto, bits: 4}
       - {backend: hqq, bits: 2}
       - {backend: quanto, bits: 2}
+    holds:  # a sliding layer keeps a view of the whole prompt's tensor until the next step
+      whole: ["*"]
+      latent: [deepseek_v3]
+      recurrent: ["*"]
+      shared: *gemmas
     facts:
       - other_than: [dynamic]
         when: [sliding, chunked, hybrid, sparse]

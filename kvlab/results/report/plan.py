@@ -10,7 +10,6 @@ from kvlab.results.ranking import Ranking
 from kvlab.results.report.cells import number, size
 
 Row = Mapping[Any, Any]
-LEFT_ALIGNED = ("", "engine", "option", "loss")
 
 
 @dataclass(frozen=True)
@@ -20,10 +19,6 @@ class PlanSection:
     columns: dict[str, list[str]]
     lists: dict[str, list[str]]  # sentences, by heading
     lines: list[tuple[str, str]]  # each option's name and launch line
-
-
-def option_name(row: Row) -> str:
-    return f"{row['engine']} {row['option']}"
 
 
 def option_columns(rows: Sequence[Row]) -> dict[str, list[str]]:
@@ -65,7 +60,7 @@ def _section(job: Row, rows: Sequence[Row], left_out: Sequence[Row]) -> PlanSect
         _text(job, "answer"),
         option_columns(rows) | {heading: [size(row[key]) for row in rows] for heading, key in memory.items()},
         {heading: sentences for heading, sentences in lists.items() if sentences},
-        [(option_name(row), row["command"]) for row in rows if row["command"]],
+        [(f"{row['engine']} {row['option']}", row["command"]) for row in rows if row["command"]],
     )
 
 
