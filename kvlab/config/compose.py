@@ -54,6 +54,7 @@ class Composed:
     uses_mode: bool
     choices: Mapping[str, str]
     raw_policy: Config  # unresolved
+    policy_file: Path | None = None  # the file that the policy was read from
 
     @property
     def evicts(self) -> bool:
@@ -136,8 +137,9 @@ class Composer:
             if setting.key == "policy.path":
                 require("path" in raw["policy"], "policy.path has no effect without policy=file. Add that.")
                 _set(raw, setting)
+        policy_file = None
         if "path" in raw["policy"]:
-            raw["policy"] = _policy_file(raw)
+            policy_file, raw["policy"] = _policy_file(raw)
         choices["evict"] = _fold_eviction(raw, {each.key: each.value for each in settings}.get("evict"))
         for setting in values:
             if setting.key != "policy.path":
@@ -150,7 +152,7 @@ class Composer:
             each["policy"] = _without_parameters(each["policy"], mentions)
             if str(each.pop("evict").get("name")).lower() == "none":  # a missing name is None
                 del each["policy"]["evict"]
-        return Composed(config, public, "${mode" in mentions, choices, raw["policy"])
+        return Composed(config, public, "${mode" in mentions, choices, raw["policy"], policy_file)
 
     def policy(self, arguments: Sequence[str]) -> Composed:
         """The policy that overrides of `policy`, `mode` and `evict` give."""
@@ -210,14 +212,14 @@ def _fold_eviction(raw: Config, typed: str | None) -> str:
     return Path(typed or str(given["name"])).name
 
 
-def _policy_file(raw: Config) -> Config:
+def _policy_file(raw: Config) -> tuple[Path, Config]:
     overlay = dict(raw["policy"])
     require(overlay.pop("path"), "policy=file needs a file. Add policy.path=FILE.")
     path = user_path(str(resolve(raw)["policy"]["path"]))
     policy = {"name": literal(path.stem), **escaped(read_yaml(path), text_in_file, "policy")}
     if isinstance(policy.get("tables"), str):
         policy["tables"] = str(Path(literal(str(path.parent))) / user_path(policy["tables"]))
-    return policy | overlay
+    return path, policy | overlay
 
 
 def _set(raw: Config, setting: Setting) -> None:

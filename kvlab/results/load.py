@@ -185,7 +185,7 @@ class Results:
             frame = self._rows([*ranked, *(row["job"] for row in self.failures)])
         else:
             frame = self.table(table)
-        return _save(_csv(frame), path)
+        return _save(_csv(frame), path, private=True)  # a table can hold prompts and replies
 
     def to_latex(self, path: Path | str | None = None) -> str:
         """A booktabs `tabular` for each protocol, also written to `path` if given."""
@@ -248,8 +248,8 @@ def _csv(frame: pd.DataFrame) -> str:
     return '"'.join(piece if quoted % 2 else piece.replace("\r\n", "\n") for quoted, piece in enumerate(pieces))
 
 
-def _save(text: str, path: Path | str | None) -> str:
+def _save(text: str, path: Path | str | None, private: bool = False) -> str:
     if path is not None:
-        with atomic(user_path(path)) as draft:
+        with atomic(user_path(path), private=private) as draft:
             draft.write_text(text, encoding="utf-8", newline="")
     return text
