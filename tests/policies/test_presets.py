@@ -8,6 +8,9 @@ from omegaconf import OmegaConf
 from kvlab import check_codec
 from kvlab.cache.storing import store
 from kvlab.cache.tables import LayerSample, fit_tables
+from kvlab.config.catalogue import options
+from kvlab.config.compose import compose_policy
+from kvlab.data.sources import Data
 from kvlab.layout import Layer, Layout
 from kvlab.numerics.distortion import nmse
 from kvlab.numerics.rope import Rope
@@ -80,3 +83,16 @@ def test_kvquant_copes_with_a_key_bias_that_rope_turns():
         return (pages - coded.values).square().mean()
 
     assert error("kvquant") < 0.035 and error("kivi") > 1
+
+
+@pytest.mark.parametrize("name", [name for name in options("policy") if name not in ("file", "none")])
+def test_at_its_defaults_every_scored_query_reads_each_codec_of_a_shipped_policy(name):
+    plan = make_plan(compose_policy([f"policy={name}"]), Layout((Layer(0, 2, 64, 64, rope=ROPE),), 1, "llama"))
+    oldest = max(stage.recent for _, stage in plan.stages())
+    assert plan.schedule.units(Data.window // 2, oldest) > 0
+
+
+def test_mlx_quantizes_from_the_first_token_and_its_flags_say_so():
+    policy, layout = compose_policy(["policy=mlx"]), Layout((Layer(0, 2, 64, 64),), 1, "llama")
+    assert make_plan(policy, layout).schedule.units(1, 0) == 1
+    assert policy.engine(layout).flags == "--kv-bits 4 --kv-group-size 64 --quantized-kv-start 0"

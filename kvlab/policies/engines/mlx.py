@@ -21,7 +21,7 @@ class MlxPolicy(Preset):
     name: str = "mlx"
     bits: Literal[2, 3, 4, 5, 6, 8] = 4
     group_size: Literal[32, 64, 128] = 64
-    quantized_kv_start: int = 5000
+    quantized_kv_start: int = 0  # mlx-lm's own default, 5000, would leave most measured text unquantized
     scale_dtype: ScaleDtype = "bfloat16"  # in MLX, the model's
 
     def __post_init__(self) -> None:
@@ -69,6 +69,6 @@ class MlxPolicy(Preset):
     def remarks(self, layout: Layout) -> tuple[str, ...]:
         late = (
             f"As in mlx-lm, the cache is exact for a sequence's first {self.quantized_kv_start} tokens, and is then "
-            "converted whole. To measure it on shorter text, set policy.quantized_kv_start=0."
+            "converted whole."
         )
         return (late,) * bool(self.quantized_kv_start) + super().remarks(layout)
