@@ -57,9 +57,11 @@ def test_a_trace_carries_the_checkpoints_scales():
         kvlab.run("trace=captured/trace", *given, "policy.dtype=fp8_e5m2", "out=c")
 
 
-def test_a_trace_without_them_says_so():
+def test_a_trace_without_them_does_not_stand_for_the_engine():
     trace = Path(__file__).parents[1] / "fixtures/traces/v1"
-    remarks = kvlab.run(f"trace={trace}", "policy=vllm", "measures=[pages]", "out=out").summary["remarks"][0]
+    summary = kvlab.run(f"trace={trace}", "policy=vllm", "measures=[pages]", "out=out").summary
+    remarks = summary["remarks"][0]
+    assert not summary[["runs_on", "engine_flags"]].fillna("").to_numpy().any()
     assert "does not record its checkpoint's k_scale" in remarks and "as in vLLM" not in remarks
     for damaged in (None, 3, [{"layer": 0}], [{"layer": 0, "k": [], "v": [1.0]}]):
         with pytest.raises(kvlab.InputError, match="is damaged"):

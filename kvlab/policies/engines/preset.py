@@ -142,7 +142,7 @@ class ScaledPreset(Preset):
         return per_kv_head(own.k if kind == "K" or layer.latent else own.v, layer, f"{kind.lower()}_scale")
 
     def departs(self, layout: Layout) -> bool:
-        return super().departs(layout) or self.scales not in ("checkpoint", "unrecorded")
+        return super().departs(layout) or self.scales != "checkpoint"
 
     def remarks(self, layout: Layout) -> tuple[str, ...]:
         remarks, name = [], self.support.name
@@ -151,11 +151,13 @@ class ScaledPreset(Preset):
             but = f", and 1 in layers {sorted(bare)}, which have none" if bare else ""
             remarks.append(f"The scales are the checkpoint's own{but}.")
         elif self.takes_scales and self.scales == "checkpoint":
-            remarks.append(f"No checkpoint gave a k_scale or v_scale, so they are 1, as in {name}.")
+            remarks.append(
+                f"No k_scale or v_scale was read, so they are 1, as in {name} for a checkpoint without them."
+            )
         elif self.scales == "unrecorded":
             remarks.append(
-                "This trace does not record its checkpoint's k_scale and v_scale, so they are 1 here. If it has its "
-                f"own, these are not {name}'s figures: capture the trace again with runner=capture, or use model=."
+                "This trace does not record its checkpoint's k_scale and v_scale, so they are 1 here. For "
+                f"{name}'s own figures, capture the trace again with runner=capture, or use model=."
             )
         elif self.scales.startswith("calibrated"):
             remarks.append(
