@@ -187,7 +187,13 @@ def test_a_prefix_unpacks_in_the_dtype_of_the_model_that_reads_it(family, dtypes
 
 @pytest.mark.usefixtures("no_plots")
 def test_a_budget_of_16_bits_gives_the_finest_codec_that_the_codes_allow(tmp_path):
-    least = ["data.window=160", "data.windows=1", "calibration.windows=4", "prefix.task_samples=0", "prefix.rivals=false"]
+    least = [
+        "data.window=160",
+        "data.windows=1",
+        "calibration.windows=4",
+        "prefix.task_samples=0",
+        "prefix.rivals=false",
+    ]
     with torch.enable_grad():
         summary = kvlab.run("runner=prefix", "model=tiny", "prefix.bits=16", *least, f"out={tmp_path}").summary
     assert 8 < summary["bits_per_value"].item() <= 16 and summary["kl"].item() < 1e-5
