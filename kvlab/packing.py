@@ -116,10 +116,15 @@ class PrefixCodec:
             base = self.packer.shared(base[0] if isinstance(base, tuple) else base, prefix.ids)
         return self.packer.pack(prefix, base, recode)
 
-    def unpack_slot(self, data: bytes, tokens: int | None = None) -> bytes:
-        """The contents of a file that llama-server can restore."""
+    def unpack_slot(
+        self, data: bytes, tokens: int | None = None, *, version: int | None = None, slots: int | None = None
+    ) -> bytes:
+        """The contents of a file that llama-server can restore: by default the server that the prefix came from.
+
+        `version` is that of the server's slot files, and `slots` is its -np, or 1 if its slots share one cache.
+        """
         self._check_model()
-        return write_slot(self.packer.unpack(data, tokens), self._interleaved)
+        return write_slot(self.packer.unpack(data, tokens), self._interleaved, version, slots)
 
     def _check_model(self) -> None:
         """A loaded model can be tuned, or given another adapter, after its codec was loaded."""
@@ -143,5 +148,8 @@ class PrefixCodec:
     def _interleaved(self) -> bool:
         kind = self._config.model_type
         require(kind in ARCHITECTURES, f"kvlab knows llama.cpp's slots for {', '.join(ARCHITECTURES)}, not for {kind}.")
-        require(not any(layer.window for layer in self.packer.layers), "kvlab knows no slots for sliding layers.")
+        require(
+            not any(layer.window for layer in self.packer.layers),
+            "llama.cpp keeps this model's sliding layers in a second cache. kvlab packs slots with one.",
+        )
         return kind == "llama"
