@@ -6,13 +6,24 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-versi
 # Packages are compiled as they are first imported. Were that not kept, each process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test lint install dev
+.PHONY: quickstart test test-lowest lint install dev
 
 quickstart: install
 	$(BIN)/python -m kvlab +experiment=quickstart
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# The tests that lean hardest on other libraries, at the lowest versions that pyproject.toml allows.
+LOWEST := $(VENV)/lowest
+LOWEST_TESTS := tests/test_promises.py tests/test_released_files.py tests/test_ggml.py tests/cli/test_manual.py \
+	tests/cli/test_bad_input.py tests/files tests/checkpoints tests/models/test_paged.py tests/models/test_families.py \
+	tests/models/test_dequantized.py tests/jobs/test_launchers.py
+
+test-lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet -c constraints-lowest.txt -e '.[slurm,bench]' pytest hypothesis ml-dtypes
+	$(LOWEST)/bin/python -m pytest -q $(LOWEST_TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
