@@ -24,7 +24,7 @@ from kvlab.policies.registry import build_policy
 ROOT = Path(__file__).parents[2]
 MANUAL = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in (ROOT / "docs").rglob("*.md"))]
 GUIDES = [page for page in MANUAL if page.startswith("docs/guides/")]
-PAGES = [*MANUAL, *sorted(str(path.relative_to(ROOT)) for path in (ROOT / "results").rglob("*.md"))]
+PAGES = [*MANUAL, "CHANGELOG.md", *sorted(str(path.relative_to(ROOT)) for path in (ROOT / "results").rglob("*.md"))]
 POLICIES = (ROOT / "docs/reference/policies.md").read_text()
 
 
