@@ -105,3 +105,18 @@ def test_any_bytes_give_mappings_or_an_input_error(saved, content):
         assert isinstance(read_yaml(path), dict)
     with contextlib.suppress(InputError):
         assert all(isinstance(record, dict) for _, record in json_lines(path))
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"PAR1\x15\x04\x15\xa0\0", "is a Parquet file"),
+        (b"\x1f\x8b\x08\0", "is a gzip file, not text. Unpack"),
+        (b"\x80\x04\x95\x0b", "is a binary file"),
+        (b"\x08\0\0\0\0\0\0\0{}", "is a binary file"),
+    ],
+)
+def test_a_binary_file_is_not_blamed_on_its_encoding(saved, data, cause):
+    with pytest.raises(InputError, match=cause) as refused:
+        list(json_lines(saved(data)))
+    assert "iconv" not in str(refused.value)
