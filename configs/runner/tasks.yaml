@@ -6,8 +6,9 @@ tasks:
   samples: null        # contexts for each task and length; by default 8, or all of a file's
   questions: 8         # the most on one context
   seed: 0
-  new_tokens: null     # the most in a reply; by default a little more than the right answer takes
+  new_tokens: null     # the most in a reply; by default what the unquantized model needs, up to 4096
   chat_template: null  # true or false; by default wherever the model has one
   batch_size: 8        # replies that are generated together
+  limit: 0.02          # the drop in score that the verdict allows
   path: null           # your own questions or conversations as JSONL, in place of names
   field: null          # the key of a conversation's messages; by default messages

@@ -1,9 +1,10 @@
 """What kvlab asks of a tokenizer, and tokenizing no more of a text than is needed."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Protocol
 
 from tokenizers import AddedToken, normalizers
@@ -86,6 +87,14 @@ def first_tokens(tokenizer: Tokenizer, pieces: Iterable[str], count: int) -> lis
                     continue
             before, goal = ids, goal + goal // 2
     return done + encode(tokenizer, "".join(held))[skip:][: count - len(done)]
+
+
+def surely_longer(tokenize: Callable[[str], list[int]], text: str, tokens: int) -> bool:
+    """Whether a long `text` is well over so many `tokens`, found without the memory to tokenize it whole."""
+    if len(text) <= max(tokens, _STRETCH):
+        return False
+    counts = (len(tokenize(text[at : at + _STRETCH])) - MARGIN for at in range(0, len(text), _STRETCH))
+    return any(count > tokens for count in accumulate(counts))
 
 
 class ChatEncoder:

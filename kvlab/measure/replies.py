@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -16,18 +17,23 @@ from kvlab.data.tokenizer import decode
 from kvlab.measure.context import Context, source_hash, versions
 from kvlab.measure.drift import drift_rows
 from kvlab.measure.progress import progress
+from kvlab.models.configs import context_length
 from kvlab.models.decoding import stop_tokens
 from kvlab.models.paged import LiveCache
-from kvlab.models.positions import forget_longer_sequences
+from kvlab.models.positions import RopeSwitch, forget_longer_sequences
 from kvlab.models.replying import Reply, check_drafts, check_going_on, feed, finish, fork
 from kvlab.numerics.sequences import shared_length
 from kvlab.policies.plan import Plan
 from kvlab.policies.registry import exact_plan
 from kvlab.tasks.cases import Ask, Case
-from kvlab.tasks.loops import loops
+from kvlab.tasks.endings import loops
 from kvlab.traces.trace import Content, Trace, TraceWriter
 
 Row = dict[str, Any]
+
+_REPLY_CAP = 4096  # tokens of the unquantized model's reply, unless the user sets a limit
+_PATIENCE = 256  # a policy's reply has run on once it takes twice the tokens of the unquantized one and so many more
+_STUCK = 64  # a loop ends a reply once it fills so many more tokens than the expected reply has
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,10 @@ class Replier:
     def _replies(
         self, plan: Plan, case: Case, drafts: Sequence[Sequence[int]], ledger: Ledger | None
     ) -> Iterator[tuple[Reply, Tensor]]:
-        """Each question's reply, and the hidden states along its draft. No token that they share is fed twice."""
+        """Each question's reply, and the hidden states along its draft. No token that they share is fed twice.
+
+        With a `ledger`, the replies are a policy's, and the drafts are the unquantized model's replies.
+        """
         model, prefill = self.context.model, self.context.settings.prefill
         forget_longer_sequences(model.hf, model.device)
         cache, fed = LiveCache(model.hf, plan, prefill if case.context else "stored", keep_decoded=True), 0
@@ -88,12 +97,14 @@ class Replier:
                 feed(model, cache, [case.asks[first].ids[fed:shared]])
                 fed = shared
             pairs = zip(case.asks[first : first + size], drafts[first:], strict=False)
-            replies = [Reply(ask.ids[fed:], draft, partial(self._is_whole, ask)) for ask, draft in pairs]
+            replies = []
+            for ask, draft in pairs:
+                limit = self._limit(case, ask, None if ledger is None else draft)
+                replies.append(Reply(ask.ids[fed:], draft, partial(self._is_whole, ask, limit)))
             batch = fork(cache, len(replies))
             along = check_drafts(model, batch, replies)
             if ledger is not None:
-                batch.reorder_cache(torch.tensor([int(batch.batch.lengths.argmax())]))
-                batch.batch.count(ledger, sum(map(len, along)))
+                batch.batch.count(ledger, np.array([len(states) for states in along]))
             del batch
             finish(model, cache, replies)
             yield from zip(replies, along, strict=True)
@@ -102,17 +113,45 @@ class Replier:
     def _stops(self) -> set[int]:
         return stop_tokens(self.context.model, self.context.tokenizer)
 
-    def _output(self, text: list[int]) -> str:
-        return decode(self.context.tokenizer, text[:-1] if text[-1] in self._stops else text)
+    def _output(self, text: Sequence[int]) -> str:
+        return decode(self.context.tokenizer, list(text[:-1] if text[-1] in self._stops else text))
 
-    def _is_whole(self, ask: Ask, text: list[int]) -> bool:
-        if len(text) >= ask.new_tokens or text[-1] in self._stops:
-            return True
-        return ask.ends_when_right and ask.judge(self._output(text), None)["score"] == 1
+    def _limit(self, case: Case, ask: Ask, reference: Sequence[int] | None) -> int:
+        """The most tokens of a policy's reply beside its `reference`, or else of the unquantized model's reply."""
+        if ask.fixed:
+            return ask.new_tokens
+        if reference is None:
+            wanted = _REPLY_CAP
+        else:
+            wanted = (
+                _run_on_length(ask, reference) if self._ended(ask, reference) or loops(reference) else len(reference)
+            )
+        config, prompt = self.context.config, len(case.context) + len(ask.ids)
+        longest, switch = context_length(config) or prompt + wanted, RopeSwitch.of(config)
+        if switch and case.longest <= switch.length:  # a longer sequence would need another cache
+            longest = min(longest, switch.length)
+        return max(min(wanted, longest - prompt), ask.new_tokens)
+
+    def _ended(self, ask: Ask, text: Sequence[int]) -> bool:
+        """Whether the reply has come to an end of its own, after which no token could change its score."""
+        return text[-1] in self._stops or (ask.is_over is not None and ask.is_over(self._output(text), len(text)))
+
+    def _is_whole(self, ask: Ask, limit: int, text: list[int]) -> bool:
+        return len(text) >= limit or self._ended(ask, text) or loops(text, len(ask.draft) + _STUCK)
 
     def _row(self, ask: Ask, reference: list[int], text: list[int]) -> Row:
         output, output_ref = self._output(text), self._output(reference)
         own, theirs = ask.judge(output, output_ref), ask.judge(output_ref, None)
         row = {"question": ask.question, "answer": ask.answer, "output": output, "output_ref": output_ref, **own}
-        row |= {f"{name}_ref": value for name, value in theirs.items() if not name.endswith(("_log", "_agreement"))}
-        return row | {"same_text": text == reference, "loops": loops(text), "loops_ref": loops(reference)}
+        row |= {f"{name}_ref": value for name, value in theirs.items() if not name.endswith("_log")}
+        row |= {"same_text": text == reference, "loops": loops(text), "loops_ref": loops(reference)}
+        ended, ended_ref = self._ended(ask, text), self._ended(ask, reference)
+        # A reply that loops or runs on is the model's own failure. Any other that has no end was cut off by the limit.
+        runs_on = not ended and (row["loops"] or len(text) >= _run_on_length(ask, reference))
+        if ask.must_end and runs_on and ended_ref:
+            row["score"] = 0.0
+        return row | {"cut_off": not (ended_ref or row["loops_ref"]) or not (ended or runs_on)}
+
+
+def _run_on_length(ask: Ask, reference: Sequence[int]) -> int:
+    return 2 * max(len(reference), len(ask.draft)) + _PATIENCE

@@ -67,8 +67,8 @@ def answer(context: Context, ledger: Ledger, cases: Cases, batch_size: int = 8) 
         context.model.check_head()
         context.model.check_rope(ledger.plan, (case.longest for case in free.values()))
         answered |= zip(free, Replier(context, list(free.values()), batch_size).under(ledger), strict=True)
-    rows, drifts = zip(*(answered[at] for at in range(len(cases))), strict=True)
-    return _table(cases, rows), pd.concat([own.assign(window=at) for at, own in enumerate(drifts)], ignore_index=True)
+    drifts = [answered[at][1].assign(window=window) for at, window in enumerate(_windows(cases))]
+    return _table(cases, [answered[at][0] for at in range(len(cases))]), pd.concat(drifts, ignore_index=True)
 
 
 def lookup_table(context: Context, prompts: Sequence[Prompt], drift: pd.DataFrame) -> pd.DataFrame:
@@ -76,12 +76,29 @@ def lookup_table(context: Context, prompts: Sequence[Prompt], drift: pd.DataFram
     return _table(prompts, [rows for rows, _ in _lookups(context, prompts, drift)])
 
 
+def count_contexts(cases: Cases) -> int:
+    return max(_windows(cases)) + 1
+
+
+def _windows(cases: Cases) -> list[int]:
+    """The number of each case's context. Intervals take contexts to be independent, so its repeats share a number."""
+    numbers: dict[str | int, int] = {}
+    origins = (case.origin or at if isinstance(case, Case) else at for at, case in enumerate(cases))
+    return [numbers.setdefault(origin, len(numbers)) for origin in origins]
+
+
 def _table(cases: Cases, rows: Sequence[list[Row]]) -> pd.DataFrame:
-    return pd.DataFrame(
-        {"window": window, "task": case.task, "length": case.length, "number": number, **row}
-        for window, case in enumerate(cases)
-        for number, row in enumerate(rows[window])
+    table = pd.DataFrame(
+        {"window": window, "task": case.task, "length": case.length, **row}
+        for window, case, own in zip(_windows(cases), cases, rows, strict=True)
+        for row in own
     )
+    table.insert(3, "number", table.groupby("window").cumcount())
+    if "at_stake_ref" in table:
+        # A turn of plain text counts as the other turns of its conversation do, and as nothing if there are none.
+        stakes = table["at_stake_ref"].mask(table["task"] == "questions", table["score_ref"])
+        table["at_stake_ref"] = stakes.fillna(stakes.groupby(table["window"]).transform("mean")).fillna(0)
+    return table
 
 
 def _hash(cases: Cases) -> str:

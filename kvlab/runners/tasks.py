@@ -14,9 +14,10 @@ from kvlab.measure.answers import USES
 from kvlab.measure.calibration import ready_plan
 from kvlab.measure.context import Context
 from kvlab.measure.outcome import Outcome
-from kvlab.measure.tasks import Cases, check_cases, measure_tasks
+from kvlab.measure.tasks import Cases, check_cases, count_contexts, measure_tasks
 from kvlab.models.configs import context_length
 from kvlab.options import Count, Distinct
+from kvlab.results.verdict import LIMIT
 from kvlab.runners.generate import MAX_NEW_TOKENS
 from kvlab.runners.retrieval import MAX_ANSWERS, MAX_PROMPT_TOKENS
 from kvlab.tasks import needles
@@ -46,6 +47,7 @@ class Tasks(Runner):
     new_tokens: Count | None = None
     chat_template: bool | None = None  # by default wherever the model has one
     batch_size: Count = 8
+    limit: float = LIMIT  # the drop in score that the verdict allows
     path: Path | None = None  # in place of `names`
     field: str | None = None  # the key of a conversation's messages
 
@@ -53,6 +55,7 @@ class Tasks(Runner):
         labels = [task.label for task in self.names]
         require(labels, "names is empty. List one or more tasks.")
         require(len(set(labels)) == len(labels), f"names has one name twice, in {labels}. List each once.")
+        require(0 < self.limit < 1, f"limit is a share of the answers, between 0 and 1, not {self.limit}. 0.02 is 2%.")
         require(self.path or self.field is None, "field has no effect without tasks.path. Remove it.")
         lengths, samples = self.lengths or (_LENGTH,), 0 if self.path else self.samples or _SAMPLES
         answers = samples * len(lengths) * sum(self.questions if task.several else 1 for task in self.names)
@@ -87,9 +90,10 @@ class Tasks(Runner):
         cases, remarks = self._cases(context)
         answers = sum(len(case.asks if isinstance(case, Case) else case.questions) for case in cases)
         names, longest = ", ".join(dict.fromkeys(case.task for case in cases)), max(case.length for case in cases)
-        what = f"{names} at up to {longest} tokens, {answers} answers on {len(cases)} contexts"
+        what = f"{names} at up to {longest} tokens, {answers} answers on {count_contexts(cases)} contexts"
         outcome = measure_tasks(context, ready_plan(context), cases, self.name, what, self.batch_size)
-        return [replace(outcome, summary={**outcome.summary, "remarks": [*outcome.summary["remarks"], *remarks]})]
+        added = {"task_limit": self.limit, "remarks": [*outcome.summary["remarks"], *remarks]}
+        return [replace(outcome, summary={**outcome.summary, **added})]
 
     def _cases(self, context: Context) -> tuple[Cases, list[str]]:
         """The prompts, and remarks on them."""
@@ -126,7 +130,8 @@ class Tasks(Runner):
             f"tasks.field has no effect, as no line of {path} has a conversation under '{self.field}'. Remove it.",
         )
         own, cases, answers, tokens = OwnCases(self._framing(context), context_length(context.config)), [], 0, 0
-        for case in map(own.case, entries[: self.samples]):
+        origins = set(list(dict.fromkeys(entry.origin for entry in entries))[: self.samples])
+        for case in (own.case(entry) for entry in entries if entry.origin in origins):
             answers, tokens = answers + len(case.asks), tokens + len(case.context) + sum(len(a.ids) for a in case.asks)
             require(
                 answers <= MAX_ANSWERS and tokens <= MAX_PROMPT_TOKENS,
@@ -135,8 +140,8 @@ class Tasks(Runner):
             )
             cases.append(case)
         remarks = own.remarks()
-        if len(cases) < (self.samples or 0):
-            remarks.append(f"{path} has only {len(cases)} of the {self.samples} contexts asked for.")
+        if len(origins) < (self.samples or 0):
+            remarks.append(f"{path} has only {len(origins)} of the {self.samples} contexts asked for.")
         for remark in remarks:
             log.warning("%s", remark)
         return cases, remarks

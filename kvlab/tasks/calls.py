@@ -1,26 +1,16 @@
-"""Reading tool calls in the syntax of any chat template.
+"""Tool calls, and the syntaxes in which a call is one JSON object with its name inside.
 
-The template writes a sample call, whose name, keys and values occur nowhere else. What stands around them is the
-syntax. It is one of three kinds: a JSON object with the name inside, a name and then a JSON object, or a name and then
-keys and values between delimiters, as in XML.
+A reply is read no more leniently than by vLLM's parser for its syntax, since a call that the server does not return is
+never made.
 """
 
-import ast
 import json
 import re
-from collections.abc import Callable, Container, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_ ]{3,}\]")
-NAME = "qzname"
-_KEY, _NEXT_KEY, _TEXT, _NUMBER = "qzkeya", "qzkeyb", "qzvalue", 7193
-_SAMPLES = {_TEXT: re.compile(_TEXT), _NUMBER: re.compile(str(_NUMBER)), True: re.compile("[Tt]rue")}
-_WORD = r"([^\s<>\[\]{}()\"'=,:]+)"  # a name or a key
-_BETWEEN_OBJECTS = re.compile(rf"(?:{TAG.pattern}|[\s,;\[\]])*+(?=\{{)")
-_MOST_ENDS = 256  # places at which one value is tried
+PYTHON_TAG = "<|python_tag|>"  # Llama may open its calls with it, whatever its template writes
 
 
 class Call(NamedTuple):
@@ -45,181 +35,92 @@ def json_at(text: str, start: int = 0) -> tuple[Any, int]:
         raise ValueError("nested too deeply") from None
 
 
-def _call(name: object, arguments: object) -> Call:
-    arguments = json_at(arguments.strip())[0] if isinstance(arguments, str) else arguments
+def _whole_json(text: str) -> Any:
+    value, end = json_at(text.strip())
+    if end < len(text.strip()):
+        raise ValueError("text follows the JSON")
+    return value
+
+
+def make_call(name: object, arguments: object, as_text: bool = False) -> Call:
+    """`as_text` allows arguments that are a string of JSON."""
+    arguments = _whole_json(arguments) if as_text and isinstance(arguments, str) else arguments
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("not a name and its arguments")
     return Call(name, arguments)
 
 
-def _loose(text: str) -> str:
-    """A pattern for `text` with any spacing between its tags, and any index in place of the sample's."""
-    words = TAG.sub(lambda tag: f" {tag[0]} ", text).split()
-    return r"\s*".join(re.sub(r"\d+", r"\\d+", re.escape(word)) for word in words)
-
-
-def _objects(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    for brace in re.finditer(r"\{", text):
-        with suppress(ValueError):
-            yield brace.start(), json_at(text, brace.start())[0]
-
-
 @dataclass(frozen=True)
-class _NameInside:
-    marker: str  # the tag that opens calls. Without one, they open the reply
+class Keys:
+    """The keys of a call that is one JSON object."""
+
     name: str
     arguments: str
+    as_text: bool  # the template writes the arguments as a string
 
-    def __call__(self, reply: str, texts: Texts) -> list[Call]:
-        calls: list[Call] = []
-        at = reply.find(self.marker)
-        if not self.marker and not re.match(rf'{_BETWEEN_OBJECTS.pattern}(?s:.*)"{self.arguments}"\s*:', reply):
-            return []
-        while at >= 0:
-            found = len(calls)
-            while gap := _BETWEEN_OBJECTS.match(reply, at):
-                value, at = json_at(reply, gap.end())
-                if not (self.marker or {self.name, self.arguments} <= value.keys()):
-                    return calls  # a reply in JSON
-                calls.append(_call(value.get(self.name), value.get(self.arguments, {})))
-            if len(calls) == found:
-                raise ValueError("no call follows the tag")
-            at = reply.find(self.marker, at) if self.marker else -1
-        return calls
+    def call(self, value: Any) -> Call:
+        fields = value if isinstance(value, dict) else {}
+        return make_call(fields.get(self.name), fields.get(self.arguments), self.as_text)
 
 
 @dataclass(frozen=True)
-class _NameFirst:
+class BetweenTags:
+    """As Hermes: nothing but the JSON stands between two tags, or between the first and the reply's end."""
+
+    keys: Keys
     marker: str
-    opening: re.Pattern[str]  # what stands just before a name
-    arguments: Callable[[str, int, str, Texts], tuple[dict[str, Any], int]]
+    closer: str
+    listed: bool  # the JSON is a list of calls
 
     def __call__(self, reply: str, texts: Texts) -> list[Call]:
-        calls, at = [], 0
-        while opening := self.opening.search(reply, at):
-            if not (name := re.compile(rf"\s*{_WORD}").match(reply, opening.end())):
-                raise ValueError("no name follows the tag")
-            arguments, at = self.arguments(reply, name.end(), name[1], texts)
-            calls.append(_call(name[1], arguments))
-        if self.marker and self.marker in (reply[at:] if calls else reply):
-            raise ValueError("no call follows the tag")
-        return calls
+        bodies = re.findall(rf"(?s){re.escape(self.marker)}(.*?)(?:{re.escape(self.closer)}|\Z)", reply)
+        groups = (value if self.listed and isinstance(value, list) else [value] for value in map(_whole_json, bodies))
+        return [self.keys.call(value) for group in groups for value in group]
 
 
 @dataclass(frozen=True)
-class _JsonArguments:
-    gap: re.Pattern[str]
+class AfterTag:
+    """As Mistral's earlier models: a call or a list of calls follows a tag, and any text after it is ignored."""
 
-    def __call__(self, reply: str, at: int, name: str, texts: Texts) -> tuple[dict[str, Any], int]:
-        if not (gap := self.gap.match(reply, at)):
-            raise ValueError("no arguments follow the name")
-        return json_at(reply, gap.end())
+    keys: Keys
+    marker: str
+    repeats: bool  # the template writes the tag before each call
 
-
-class _Delimiters(NamedTuple):
-    """Around a value of one type."""
-
-    before: str  # from the key to the value
-    onward: str  # from the value to the next key
-    last: str  # from the last value to the end of the call
+    def __call__(self, reply: str, texts: Texts) -> list[Call]:
+        values = (json_at(body.lstrip())[0] for body in reply.split(self.marker)[1 : None if self.repeats else 2])
+        groups = (value if isinstance(value, list) else [value] for value in values)
+        return [self.keys.call(value) for group in groups for value in group]
 
 
 @dataclass(frozen=True)
-class _DelimitedArguments:
-    first: str  # from the name to the first key
-    empty: str  # from the name to the end of a call without arguments
-    kinds: tuple[_Delimiters, ...]  # those of text first
-    quote: str  # what marks a value as text, if anything does
+class BareObjects:
+    """As Llama: the reply is nothing but calls, whose arguments are under `arguments` or `parameters`."""
 
-    def __call__(self, reply: str, at: int, name: str, texts: Texts) -> tuple[dict[str, Any], int]:
-        key_ahead = rf"\s*(?={_WORD}(?:{'|'.join(kind.before for kind in self.kinds)}))"
-        if not (gap := re.compile(self.first + key_ahead).match(reply, at)):
-            if closed := re.compile(self.empty).match(reply, at):
-                return {}, closed.end()
-            raise ValueError("no arguments follow the name")
-        arguments: dict[str, Any] = {}
+    keys: Keys
+    lead: str  # what the template writes before the first call, between two and after the last
+    separator: str
+    trail: str
+
+    def __call__(self, reply: str, texts: Texts) -> list[Call]:
+        names = self.keys.arguments, "arguments", "parameters"
+        _, tagged, rest = reply.partition(PYTHON_TAG)
+        bare = reply.lstrip().removeprefix(self.lead).lstrip()
+        if bare.startswith("{"):
+            if not re.search(rf'"(?:{"|".join(map(re.escape, names))})"\s*:', bare):
+                return []
+            tagged, rest = "", bare
+        elif not tagged:
+            return []
+        calls: list[Call] = []
+        rest = rest.removesuffix(self.trail).strip()
         while True:
-            key, start = gap[gap.re.groups], gap.end(gap.re.groups)
-            opened = [(found.end(), k) for k in self.kinds if (found := re.compile(k.before).match(reply, start))]
-            start, kind = max(opened, key=lambda pair: pair[0])
-            is_text = kind is self.kinds[0] and (bool(self.quote) or (name, key) in texts)
-            ends = re.compile(f"({kind.last})" + f"|{kind.onward}{key_ahead}" * bool(kind.onward))
-            arguments[key], gap = self._value(reply, start, ends, is_text)
-            if gap[1] is not None:
-                return arguments, gap.end()
-
-    def _value(self, reply: str, start: int, ends: re.Pattern[str], is_text: bool) -> tuple[Any, re.Match[str]]:
-        """A value and the delimiter after it, which a list or an object may also hold."""
-        if not (first := ends.search(reply, start)):
-            raise ValueError("a value has no end")
-        nested = reply[start:].lstrip().startswith(("[", "{"))
-        for end in () if is_text else islice(ends.finditer(reply, start), _MOST_ENDS if nested else 1):
-            for read in (json.loads, ast.literal_eval, self._requoted):  # templates print True and None as Python does
-                with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                    return json.loads(json.dumps(read(reply[start : end.start()].strip()))), end
-        return reply[start : first.start()], first
-
-    def _requoted(self, text: str) -> Any:
-        """JSON with bare keys, and texts between the template's own quotes, as Gemma 4 writes it."""
-        pieces = text.split(self.quote)
-        pieces[::2] = (re.sub(rf"{_WORD}:", r'"\1":', re.sub(r"\bNone\b", "null", piece)) for piece in pieces[::2])
-        pieces[1::2] = map(json.dumps, pieces[1::2])
-        return json.loads("".join(pieces))
-
-
-def learn_syntax(write: Callable[[dict[str, Any]], str], plain: str) -> Syntax | None:
-    """`write` gives the reply that calls NAME with these arguments, and `plain` is one that calls nothing."""
-    sample = write({_KEY: _TEXT, _NEXT_KEY: _TEXT})
-    if not re.search(f"(?s){NAME}.*{_KEY}.*{_TEXT}.*{_NEXT_KEY}.*{_TEXT}|{_NEXT_KEY}.*{NAME}", sample):
-        return None
-
-    def marker(opening: str) -> str:
-        return next((tag for tag in TAG.findall(opening) if tag not in plain), "")
-
-    for start, value in _objects(sample):
-        name = next((key for key, item in value.items() if item == NAME), None)
-        arguments = next((key for key, item in value.items() if _KEY in str(item)), None)
-        if name and arguments:
-            return _NameInside(marker(sample[:start]), name, arguments)
-    opening, named, gap = sample[: sample.index(_KEY)].rpartition(NAME)
-    nearest = re.search(r"(<[^<>]*>?[^<>]*|\[[A-Z_]+\])\Z", opening)
-    if not (named and (pattern := _loose(nearest[0] if nearest else opening))):
-        return None
-    if any(_KEY in value for _, value in _objects(sample)):
-        gap = gap.rpartition("{")[0]
-        # Before the last tag stand an id or a channel, which models write in more than one way.
-        last = [*TAG.finditer(gap)][-1:]
-        to_json = r"[^{]{0,200}?" + _loose(gap[last[0].start() :]) if last else r"\s*" + _loose(gap)
-        return _NameFirst(marker(opening), re.compile(pattern), _JsonArguments(re.compile(rf"{to_json}\s*(?=\{{)")))
-    kinds = [_delimiters(write({_KEY: value, _NEXT_KEY: value}), shown) for value, shown in _SAMPLES.items()]
-    if not kinds[0]:
-        return None
-    empty = r"\s*" + _loose(_closing(write({}).rpartition(NAME)[2]))
-    before_text, before_number = (text.partition(_KEY)[2] for text in (sample, write({_KEY: _NUMBER})))
-    quote = before_text.partition(_TEXT)[0].removeprefix(before_number.partition(str(_NUMBER))[0])
-    delimited = _DelimitedArguments(r"\s*" + _loose(gap), empty, tuple(filter(None, kinds)), quote)
-    return _NameFirst(marker(opening), re.compile(pattern), delimited)
-
-
-def _closing(rest: str, before: str = "") -> str:
-    """Of what follows a call's last value, as much as tells it from a next key: up to its first tag of its own."""
-    own = (tag.end() for tag in TAG.finditer(rest) if tag[0] not in before)
-    end = next(own, len(rest))
-    # A bracket that closes the call is enough, and further calls may follow it.
-    bracket = re.search(r"[)}]", rest[:end])
-    return rest[: bracket.end() if bracket else end]
-
-
-def _delimiters(sample: str, value: re.Pattern[str]) -> _Delimiters | None:
-    found = re.search(f"(?s){_KEY}(.*?){value.pattern}(.*?){_NEXT_KEY}.*{value.pattern}(.*)", sample)
-    if not (found and found[1].strip()):
-        return None
-    before, onward, last = found[1], found[2], _closing(found[3], found[2])
-
-    def padding(space: str) -> str:  # any further space belongs to the value
-        return f"(?:{re.escape(space)})?"
-
-    def after(text: str) -> str:
-        return padding(text[: len(text) - len(text.lstrip())]) + _loose(text) if text.strip() else re.escape(text)
-
-    return _Delimiters(r"\s*" + _loose(before) + padding(before[len(before.rstrip()) :]), after(onward), after(last))
+            value, end = json_at(rest)
+            rest = rest[end:].lstrip()
+            if not (tagged or calls or rest) and not (self.keys.name in value and value.keys() & names):
+                return []  # a reply in JSON
+            key = next((name for name in names if isinstance(value, dict) and name in value), "")
+            calls.append(replace(self.keys, arguments=key).call(value))
+            if rest and not rest.startswith((";", self.separator)):
+                raise ValueError("text follows a call")
+            if not (rest := rest.removeprefix(";" if rest.startswith(";") else self.separator).lstrip()):
+                return calls

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from kvlab.files.disk import hash_json
+
 Judge = Callable[[str, str | None], Mapping[str, float]]
 """Takes an output, and the unquantized model's unless it is that one. Gives `score`, from 0 to 1, and other columns."""
 
@@ -13,9 +15,11 @@ class Ask:
     answer: str
     ids: tuple[int, ...]  # what comes between the context and the reply; never empty
     draft: tuple[int, ...]  # a guess at the reply. It changes no output, but saves a step for each token that is right
-    new_tokens: int
+    new_tokens: int  # the room that the prompt leaves for the reply, which may take more unless it is `fixed`
     judge: Judge
-    ends_when_right: bool  # no later token could lower a score of 1, so the reply may stop there
+    is_over: Callable[[str, int], bool] | None = None  # given the output so far and its tokens: the score is final
+    fixed: bool = False  # the user set `new_tokens`
+    must_end: bool = False  # a reply that loops or runs on where the unquantized model's ended scores 0
 
 
 @dataclass(frozen=True)
@@ -27,14 +31,20 @@ class Case:
     context: tuple[int, ...]  # may be empty
     asks: tuple[Ask, ...]
     code: tuple[str, ...] = ()  # hashes of a user's code that judges it
+    origin: str = ""  # cases that repeat one context have the same origin, and count as one context
 
     @property
     def longest(self) -> int:
-        """The most tokens that a cache comes to hold."""
+        """The most tokens that a cache holds while each reply stays within its room."""
         return len(self.context) + max(len(ask.ids) + ask.new_tokens - 1 for ask in self.asks)
 
     @property
     def identity(self) -> object:
         """All that its replies and their scores depend on, as JSON."""
-        asks = [(ask.ids, ask.answer, ask.new_tokens, ask.ends_when_right) for ask in self.asks]
-        return self.task, self.context, asks, self.code
+        asks = [(ask.ids, ask.answer, ask.new_tokens, ask.fixed) for ask in self.asks]
+        return self.task, self.context, asks, self.code, self.origin
+
+
+def origin_of(*texts: str) -> str:
+    """One key for texts that differ only in spacing or letter case."""
+    return hash_json(["".join(text.split()).casefold() for text in texts])

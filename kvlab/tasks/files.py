@@ -3,7 +3,8 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from kvlab.data.messages import ROLES, Message, convert_arguments, function_of, 
 from kvlab.data.tokenizer import require_unicode
 from kvlab.errors import InputError, require, suggest
 from kvlab.files.text import json_lines
+from kvlab.tasks.cases import origin_of
+from kvlab.tasks.fields import require_all_used
 
 _SHAPE = 'A line is {"context": "...", "question": "...", "answer": "..."}, or a conversation, {"messages": [...]}.'
 _DEEPEST = 64  # levels of JSON. Templates and comparisons recurse through them
@@ -27,6 +30,7 @@ class Line:
 @dataclass(frozen=True)
 class Document:
     context: str
+    origin: str  # the same for the entries that repeat one context
     lines: list[Line] = field(default_factory=list)
 
 
@@ -36,6 +40,7 @@ class Conversation:
     messages: list[Message]  # with the arguments of each call as an object
     tools: Any
     turns: list[int]  # the messages that are replayed
+    origin: str = ""
 
 
 def read_task_file(path: Path, key: str = "messages") -> list[Document | Conversation]:
@@ -47,11 +52,30 @@ def read_task_file(path: Path, key: str = "messages") -> list[Document | Convers
             found[where, ""] = _conversation(record, key, where)
         else:
             context, line = _question(record, where)
-            document = found.setdefault(("", context) if context.strip() else (where, ""), Document(context))
+            place = ("", context) if context.strip() else (where, "")
+            if place not in found:
+                found[place] = Document(context, origin_of(context.strip() or line.question))
+            document = found[place]
             assert isinstance(document, Document)
             document.lines.append(line)
     require(found, f"{path} holds no question and no conversation. Check tasks.path.")
-    return list(found.values())
+    origins = _origins([entry for entry in found.values() if isinstance(entry, Conversation)])
+    return [replace(e, origin=origins[e.where]) if isinstance(e, Conversation) else e for e in found.values()]
+
+
+def _origins(conversations: list[Conversation]) -> dict[str, str]:
+    """By line. A log of requests has a conversation once for each of its turns, and all those have one origin."""
+    by_prompt: dict[str, str] = {}
+    origins = {}
+    for conversation in sorted(conversations, key=lambda each: -each.turns[-1]):
+        prompts = [origin_of(json.dumps(conversation.tools, sort_keys=True))]  # a key for each number of messages
+        for message in conversation.messages[: conversation.turns[-1]]:
+            calls = [(call["name"], call["arguments"]) for call in map(function_of, message.get("tool_calls", ()))]
+            prompts.append(origin_of(prompts[-1], message["role"], message["content"], json.dumps(calls)))
+        origins[conversation.where] = by_prompt.get(prompts[-1], prompts[-1])
+        for turn in conversation.turns:
+            by_prompt.setdefault(prompts[turn], origins[conversation.where])
+    return origins
 
 
 def _depth(record: dict[str, Any]) -> int:
@@ -71,6 +95,7 @@ def _question(record: dict[str, Any], where: str) -> tuple[str, Line]:
             name == "context" or record.get(name) is not None,
             f"{where}: the field '{name}' is missing or null. {_SHAPE} tasks.field names another key for messages.",
         )
+    require_all_used(record, ("context", "question", "answer"), where, "Write it into 'context' or 'question'.")
     context = "" if record.get("context") is None else _text(record["context"], "context", where)
     question = _text(record["question"], "question", where)
     require(question.strip(), f"{where}: the field 'question' is empty. Write the question, or remove the line.")
@@ -88,8 +113,10 @@ def _answer(value: Any, where: str) -> str | dict[str, Any]:
     if isinstance(value, dict):
         _require_json(value, f"{where}, field 'answer'")
         return value
-    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
-        return json.dumps(value).removesuffix(".0")  # a column of a data frame turns 42 into 42.0
+    if isinstance(value, int):
+        return json.dumps(value)
+    if isinstance(value, float) and math.isfinite(value):
+        return f"{Decimal(repr(value)):f}".removesuffix(".0")  # a column of a data frame turns 42 into 42.0
     require(
         isinstance(value, str),
         f"{where}: the field 'answer' holds {json.dumps(value)[:40]}. Give a text, number, object or list of them.",
@@ -109,6 +136,12 @@ def _require_json(value: Any, where: str) -> None:
 
 def _conversation(record: dict[str, Any], key: str, where: str) -> Conversation:
     messages, tools = read_messages(record, key, where, "tasks.field"), record.get("tools") or None
+    require(
+        record.get("answer") in (None, ""),
+        f"{where} has both '{key}' and an 'answer', and only the assistant's messages are scored. Make the answer the "
+        "last of them, or write the line as a 'context', a 'question' and an 'answer'.",
+    )
+    require_all_used(record, (key, "tools"), where, f"Write it into '{key}' or 'tools'.")
     require(tools is None or isinstance(tools, list), f"{where}: the field 'tools' must be a list of tools.")
     require_unicode(json.dumps(tools, ensure_ascii=False), f"{where}, field 'tools'")
     for number, message in enumerate(messages, 1):

@@ -2,21 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from kvlab.data.template import Template
-from kvlab.data.tokenizer import Tokenizer, added_bos, encode
+from kvlab.data.tokenizer import Tokenizer, added_bos, decode, encode
 from kvlab.numerics.sequences import shared_length
+from kvlab.tasks.outputs import OutputReader
 from kvlab.tasks.task import Question
 
-SLACK = 8  # tokens that a reply may take beyond the plain answer, for each expected string
+SLACK = 8  # tokens that a prompt leaves for a reply beyond the plain answer, for each expected string
 SPARE = 32  # and those for words of its own, where no cue leads straight to the answer
+_TAIL = 64  # tokens that hold any mark of reasoning
 
 
 @dataclass(frozen=True)
 class Framing:
     tokenizer: Tokenizer
     template: Template | None
-    new_tokens: int | None = None  # in place of each question's own limit
+    new_tokens: int | None = None  # the user's limit on every reply
+
+    @cached_property
+    def reader(self) -> OutputReader:
+        return OutputReader(self.template)
+
+    def opens_reasoning(self, ids: Sequence[int]) -> bool:
+        """Whether the chat template ends a prompt with these last tokens inside the reasoning."""
+        return self.template is not None and self.reader.opens_reasoning(decode(self.tokenizer, list(ids[-_TAIL:])))
 
     def prompt(self, context: str, question: Question) -> list[int]:
         """Tokenized whole, since pieces would not join into the tokens that the model was trained on."""
@@ -28,6 +39,8 @@ class Framing:
 
     def split(self, context: str, questions: Sequence[Question]) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
         """The tokens that all prompts share and that hold none of a question, and the rest of each."""
+        if not context.strip():  # a BOS token or a template's opening is no context
+            return (), [tuple(self.prompt(context, question)) for question in questions]
         if self.template is None:
             alone = self._plain(context)
         else:

@@ -1,8 +1,8 @@
 """Scores for the user's own work: an output against an expected answer, or against a logged turn."""
 
 import json
+import math
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,12 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvlab.tasks.calls import json_at
+from kvlab.tasks.matching import holds, holds_for_good, word_overlap
 from kvlab.tasks.outputs import Said
 
 _FENCE = re.compile(r"\A```(?:json)?\s*|\s*```\Z", re.IGNORECASE)
-_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2013", "''\"\"-")
-# Scripts without spaces between words are compared by character.
-_WORDS = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]|[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]+")
 
 
 def canonical(value: Any) -> str:
@@ -34,21 +32,6 @@ def json_value(text: str, *, fenced: bool, whole: bool = True) -> str | None:
     return None
 
 
-def _folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold().translate(_STRAIGHT)
-
-
-def _holds(text: str, answer: str) -> bool:
-    """One letter keeps its case, or the choice A would be found in any sentence."""
-    return answer in text if len(answer) == 1 and answer.isalpha() else _folded(answer) in _folded(text)
-
-
-def word_overlap(text: str, expected: str) -> float:
-    """F1 over the words of both."""
-    ours, theirs = (Counter(_WORDS.findall(_folded(each))) for each in (text, expected))
-    return 2 * (ours & theirs).total() / (ours.total() + theirs.total()) if theirs else float(text == expected)
-
-
 @dataclass(frozen=True)
 class AnswerJudge:
     """An output is right if it holds any of the texts, or begins with JSON equal to any of the objects."""
@@ -59,9 +42,17 @@ class AnswerJudge:
     def __call__(self, output: str, reference: str | None) -> dict[str, float]:
         text = self.read(output)
         value = json_value(text, fenced=True, whole=False)
-        right = (_holds(text, a) if isinstance(a, str) else canonical(a) == value for a in self.answers)
+        right = (holds(text, a) if isinstance(a, str) else canonical(a) == value for a in self.answers)
         in_json = all(isinstance(a, dict) or (a[0] == "{" and json_value(a, fenced=False)) for a in self.answers)
         return {"score": float(any(right))} | ({"json_valid": float(value is not None)} if in_json else {})
+
+    def is_final(self, start: str) -> bool:
+        """Whether no more text could change the score of a reply whose answer begins with `start`."""
+        texts = [answer for answer in self.answers if isinstance(answer, str)]
+        value = json_value(start.strip(), fenced=True, whole=False)
+        if value and (not texts or value in map(canonical, self.answers)):
+            return True
+        return any(holds_for_good(start, answer) for answer in texts)
 
 
 def same_calls(ours: Said, theirs: Said) -> tuple[float, float]:
@@ -76,24 +67,40 @@ def same_calls(ours: Said, theirs: Said) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class TurnJudge:
+    """A turn is kept, and scores 1, if its calls are the log's or the unquantized model's.
+
+    The unquantized model therefore keeps every turn, and a turn that a policy gets right cannot make up for one that it
+    changes. Its `at_stake` says whether it wrote the call or the JSON that a policy could break, and is NaN for text.
+    """
+
     logged: Said
     read: Callable[[str], Said]
     has_tools: bool  # anywhere in the conversation
     loops: bool  # the logged reply does
 
     def __call__(self, output: str, reference: str | None) -> dict[str, float]:
-        said, columns = self.read(output), {"loops_log": float(self.loops)}
+        said = self.read(output)
+        unquantized = said if reference is None else self.read(reference)
         tool, arguments = same_calls(said, self.logged)
-        fenced = self.logged.text.startswith("```")
+        agreement = same_calls(said, unquantized)
+        kept = max(arguments, agreement[1])
+        columns, at_stake = {"loops_log": float(self.loops), "score": kept}, math.nan
         if self.logged.calls:
-            columns |= {"score": arguments, "json_valid": float(bool(said.calls))}
-        elif expected := json_value(self.logged.text, fenced=fenced):
-            value = json_value(said.text, fenced=fenced)
-            columns |= {"score": float(value == expected), "json_valid": float(value is not None)}
+            at_stake = float(bool(said.calls))
+            columns |= {"json_valid": at_stake, "tool_match": tool, "arguments_match": arguments}
+        elif expected := self._json(self.logged):
+            # Beside calls JSON is kept or lost as they are. Elsewhere it is right or wrong, like any answer.
+            value = self._json(said)
+            columns["score"] *= value == expected or (self.has_tools and value == self._json(unquantized))
+            columns["json_valid"] = float(value is not None)
+            at_stake = columns["json_valid" if self.has_tools else "score"]
         else:
-            columns["score"] = tool * word_overlap(said.text, self.logged.text)
-        if self.has_tools:
-            columns |= {"tool_match": tool, "arguments_match": arguments}
-            if reference is not None:
-                columns["tool_agreement"], columns["arguments_agreement"] = same_calls(said, self.read(reference))
+            columns["word_f1"] = word_overlap(said.text, self.logged.text)
+        if reference is None:
+            return columns | {"at_stake": at_stake}
+        if any(each.calls != [] for each in (said, unquantized, self.logged)):
+            columns |= {"tool_agreement": agreement[0], "arguments_agreement": agreement[1], "changed_call": 1 - kept}
         return columns
+
+    def _json(self, said: Said) -> str | None:
+        return json_value(said.text, fenced=self.logged.text.startswith("```"))

@@ -1,8 +1,6 @@
 """The user's own questions and conversations as tokens, each with its judge."""
 
 import json
-import re
-from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -10,20 +8,21 @@ from functools import partial
 from kvlab.data.messages import Message, convert_arguments, function_of
 from kvlab.data.replies import Transcript
 from kvlab.data.template import Template
-from kvlab.data.tokenizer import decode, encode
+from kvlab.data.tokenizer import decode, encode, surely_longer
 from kvlab.errors import InputError, explained, require
 from kvlab.numerics.sequences import shared_length
 from kvlab.tasks.calls import Call
 from kvlab.tasks.cases import Ask, Case
+from kvlab.tasks.endings import line_has_ended, loops
 from kvlab.tasks.files import Conversation, Document
 from kvlab.tasks.framing import SPARE, Framing
-from kvlab.tasks.judges import AnswerJudge, TurnJudge, json_value, same_calls, word_overlap
-from kvlab.tasks.loops import loops
-from kvlab.tasks.outputs import OutputReader, Said, last_reply
+from kvlab.tasks.judges import AnswerJudge, TurnJudge, json_value, same_calls
+from kvlab.tasks.matching import word_overlap
+from kvlab.tasks.needles import MAX_LENGTH
+from kvlab.tasks.outputs import Said, last_reply
 from kvlab.tasks.task import Question
 
 _TAIL = 32  # characters of a prompt that decide how its reply is tokenized
-_SHORT = re.compile("[0-9]|[A-Za-z]{1,2}")  # answers that many wrong outputs contain
 _OTHER_MODEL = "Use a model whose template can write them, or remove the line."
 
 
@@ -31,48 +30,64 @@ class OwnCases:
     """`limit` is the model's context in tokens."""
 
     def __init__(self, framing: Framing, limit: int | None) -> None:
-        self._framing, self._limit, self._reader = framing, limit, OutputReader(framing.template)
+        self._framing, self._limit, self._reader = framing, min(limit or MAX_LENGTH, MAX_LENGTH), framing.reader
+        self._fixed = framing.new_tokens is not None
         self._dropped: dict[str, str] = {}  # what the template drops, and where it first does
-        self._short: list[str] = []  # the lines with such an answer
 
     def case(self, entry: Document | Conversation) -> Case:
-        return self._questions(entry) if isinstance(entry, Document) else self._replay(entry)
+        context, asks = self._questions(entry) if isinstance(entry, Document) else self._replay(entry)
+        task, length = "questions" if isinstance(entry, Document) else "conversations", max(len(a.ids) for a in asks)
+        return Case(task, len(context) + length, context, tuple(asks), origin=entry.origin)
 
     def remarks(self) -> list[str]:
-        found = [f"The model's chat template drops {what}, first in {where}." for what, where in self._dropped.items()]
-        if self._short:
-            found.append(
-                f"{len(self._short)} question(s), first {self._short[0]}, have an answer so short that a wrong output "
-                "may contain it, as '42' does '4' and 'know' does 'no'. That hides lost answers. Ask for a longer "
-                "one, or for a JSON object."
-            )
-        return found
+        return [f"The model's chat template drops {what}, first in {where}." for what, where in self._dropped.items()]
 
-    def _new_tokens(self, prompt: int, expected: int, where: str) -> int:
+    def _require_short(self, *texts: str) -> None:
+        """Refuse a text far past the model's context before it is tokenized whole, which could take gigabytes."""
+        template = self._framing.template
+        tokenize = template.encoder.ids if template else partial(encode, self._framing.tokenizer)
+        for text in texts:
+            require(
+                not surely_longer(tokenize, text, self._limit),
+                f"{len(text):,} characters pass the model's context of {self._limit} tokens. Shorten or remove it.",
+            )
+
+    def _room(self, prompt: int, expected: int, where: str) -> int:
+        """The tokens that a prompt must leave for its reply."""
         reply = self._framing.new_tokens or 2 * expected + SPARE
         require(
-            self._limit is None or prompt + reply <= self._limit,
+            prompt + reply <= self._limit,
             f"{where}: a prompt of {prompt} tokens and a reply of up to {reply} pass the model's context of "
-            f"{self._limit}. Shorten or remove it{', or set tasks.new_tokens lower' * (prompt < (self._limit or 0))}.",
+            f"{self._limit}. Shorten or remove it{', or set tasks.new_tokens lower' * (prompt < self._limit)}.",
         )
         return reply
 
-    def _questions(self, document: Document) -> Case:
-        shown = [[_shown(answer) for answer in line.answers] for line in document.lines]
-        questions = [Question(line.question, answers) for line, answers in zip(document.lines, shown, strict=True)]
+    def _questions(self, document: Document) -> tuple[tuple[int, ...], list[Ask]]:
+        framing, reader = self._framing, self._reader
+        questions = [Question(line.question, list(map(_shown, line.answers))) for line in document.lines]
+        for line, question in zip(document.lines, questions, strict=True):
+            with explained(f"{line.where}: "):
+                self._require_short(document.context * (line is document.lines[0]), question.text, *question.answers)
         with explained(f"{document.lines[0].where}: "):
-            context, rests = self._framing.split(document.context, questions)
+            context, rests = framing.split(document.context, questions)
         asks = []
         for line, question, ids in zip(document.lines, questions, rests, strict=True):
-            drafts = [self._framing.draft(question, answer) for answer in question.answers]
-            limit = self._new_tokens(len(context) + len(ids), max(map(len, drafts)), line.where)
-            if any(map(_SHORT.fullmatch, question.answers)):
-                self._short.append(line.where)
-            judge = AnswerJudge(line.answers, self._reader.answer)
-            asks.append(Ask(line.question, " | ".join(question.answers), ids, drafts[0][:limit], limit, judge, True))
-        return _case("questions", context, asks)
+            drafts, opened = (
+                [framing.draft(question, answer) for answer in question.answers],
+                framing.opens_reasoning(ids),
+            )
+            room = self._room(len(context) + len(ids), max(map(len, drafts)), line.where)
+            judge = AnswerJudge(line.answers, partial(reader.answer, opened=opened))
+            is_over, answer = partial(self._is_over, judge, question, opened), " | ".join(question.answers)
+            asks.append(Ask(line.question, answer, ids, drafts[0][:room], room, judge, is_over, self._fixed))
+        return context, asks
 
-    def _replay(self, conversation: Conversation) -> Case:
+    def _is_over(self, judge: AnswerJudge, question: Question, opened: bool, output: str, tokens: int) -> bool:
+        """Without a chat template no stop token need follow the answer, so the reply ends with its line."""
+        text = self._reader.answer_so_far(output, opened)
+        return judge.is_final(text) or (self._framing.template is None and line_has_ended(text, question.answers))
+
+    def _replay(self, conversation: Conversation) -> tuple[tuple[int, ...], list[Ask]]:
         template = self._framing.template
         if template is None:
             raise InputError(
@@ -82,20 +97,26 @@ class OwnCases:
         messages, tools = template.encoder.escape(deepcopy([conversation.messages, conversation.tools]))
         for call in (call for message in messages for call in message.get("tool_calls", ())):
             convert_arguments(function_of(call), template.takes_text_arguments)
-        asks = [self._turn(conversation, template, messages[: index + 1], tools) for index in conversation.turns]
+        # The last turn has the longest prompt, so a conversation that is too long is refused at once.
+        asks = [self._turn(conversation, template, messages[: at + 1], tools) for at in reversed(conversation.turns)]
         size = shared_length(*(ask.ids[:-1] for ask in asks))
-        return _case("conversations", asks[0].ids[:size], [replace(ask, ids=ask.ids[size:]) for ask in asks])
+        return asks[0].ids[:size], [replace(ask, ids=ask.ids[size:]) for ask in reversed(asks)]
 
     def _turn(self, conversation: Conversation, template: Template, upto: list[Message], tools: object) -> Ask:
         """The last message of `upto`, with its whole prompt as `ids`."""
         index, reader, tokenizer = len(upto) - 1, self._reader, template.tokenizer
         where, message = f"{conversation.where}, message {index + 1}", conversation.messages[index]
-        reasoning = message.get("reasoning_content", "")
-        thinks = bool(reasoning) or "</think>" in message["content"]
+        reasoning, content = message.get("reasoning_content", ""), message["content"]
         with explained(f"{where}: "):
             transcript = Transcript(template, upto, tools)
+            self._require_short(transcript.text, content, reasoning)
             self._check_dropped(transcript, conversation.where)
             before, written = last_reply(transcript, index)
+            # A server with no reasoning parser logs the reasoning in the content, less any mark that opened the prompt.
+            verbatim = upto[-1]["content"].strip() in written  # some templates take such reasoning out themselves
+            inside = not reasoning and reader.closes(content)
+            inside = inside and (not verbatim or reader.opens_reasoning(template.prompt(upto[:-1], tools, True)))
+            thinks = bool(reasoning) or reader.past_reasoning(content, inside) != content
             prompt = template.prompt(upto[:-1], tools, thinks)
             if not thinks and reader.opens_reasoning(prompt):  # the template has no switch for it
                 prompt = before
@@ -103,17 +124,17 @@ class OwnCases:
             draft = tuple(whole[shared_length(tail, whole) :])
             calls = [Call(f["name"], f["arguments"]) for f in map(function_of, message.get("tool_calls", ()))]
             texts = {(name, key) for name, given in calls for key, value in given.items() if isinstance(value, str)}
-            logged = reader.read(
-                decode(tokenizer, template.encoder.ids(written)), reader.opens_reasoning(before), texts
-            )
-            self._check_read_back(logged, Said(message["content"].strip(), calls))
-        ids, content = tuple(template.encoder.ids(prompt)), encode(tokenizer, message["content"])
-        limit = self._new_tokens(len(ids), max(len(draft), len(content) + len(encode(tokenizer, reasoning))), where)
+            opened = reader.opens_reasoning(before) or (inside and verbatim)
+            logged = reader.read(decode(tokenizer, template.encoder.ids(written)), opened, texts)
+            self._check_read_back(logged, Said(reader.answer(content, inside), calls))
+        ids, content_ids = tuple(template.encoder.ids(prompt)), encode(tokenizer, content)
+        room = self._room(len(ids), max(len(draft), len(content_ids) + len(encode(tokenizer, reasoning))), where)
         read = partial(reader.read, opened=reader.opens_reasoning(prompt), texts=texts)
         answer = _shown([call._asdict() for call in logged.calls]) if logged.calls else logged.text
         has_tools = bool(tools or logged.calls) or any("tool_calls" in each for each in conversation.messages)
-        judge = TurnJudge(logged, read, has_tools and reader.syntax is not None, loops(content))
-        return Ask(conversation.messages[index - 1]["content"], answer, ids, draft[:limit], limit, judge, False)
+        judge = TurnJudge(logged, read, has_tools and reader.syntax is not None, loops(content_ids))
+        question = conversation.messages[index - 1]["content"]
+        return Ask(question, answer, ids, draft[:room], room, judge, fixed=self._fixed, must_end=True)
 
     def _check_dropped(self, transcript: Transcript, where: str) -> None:
         for what in transcript.dropped():
@@ -129,7 +150,7 @@ class OwnCases:
         if logged.calls:
             intact = bool(same_calls(read, logged)[1])
         else:
-            text = self._reader.answer(logged.text)
+            text = logged.text
             same = json_value(text, fenced=True) == json_value(read.text, fenced=True)
             intact = read.calls is not None and bool(text) and same and word_overlap(read.text, text) == 1
         require(
@@ -141,7 +162,3 @@ class OwnCases:
 
 def _shown(answer: object) -> str:
     return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
-
-
-def _case(task: str, context: tuple[int, ...], asks: Sequence[Ask]) -> Case:
-    return Case(task, len(context) + max(len(ask.ids) for ask in asks), context, tuple(asks))

@@ -31,8 +31,17 @@ def _hidden(needles: Sequence[str], depths: Sequence[float], haystack: Sequence[
     return "".join([*pieces, *haystack[done:]]).rstrip() + "\n"
 
 
+class RulerTask(Task):
+    """RULER's rule: an answer counts wherever it stands in the reply's first tokens, even inside a longer word."""
+
+    scored_tokens: ClassVar[int] = 128  # the most that RULER gives any of these tasks
+
+    def score(self, question: Question, output: str) -> float:
+        return sum(answer.casefold() in output.casefold() for answer in question.answers) / len(question.answers)
+
+
 @dataclass(frozen=True)
-class _Needles(Task):
+class _Needles(RulerTask):
     """Sentences that bind a key to a value, in repeated sentences."""
 
     several = False
@@ -131,7 +140,7 @@ class MultiQuery(_InProse):
         return [Question(f"What are the {what}?", values, f"The {what} are")]
 
 
-class VariableTracking(Task):
+class VariableTracking(RulerTask):
     """A value passes through four assignments. A worked example comes first."""
 
     name, several = "vt", False
@@ -152,7 +161,7 @@ class VariableTracking(Task):
         return lines, Question(f"Which variables equal {value}?", own, f"The five variables that equal {value} are")
 
 
-class CommonWords(Task):
+class CommonWords(RulerTask):
     """Ten words occur 30 times and the others 3 times, or in a short list 6 times and once."""
 
     name, several = "cwe", False
@@ -172,7 +181,7 @@ class CommonWords(Task):
         )
 
 
-class FrequentWords(Task):
+class FrequentWords(RulerTask):
     """The word of rank k has a share of 1 / k^2, and dots take the first rank."""
 
     name, several = "fwe", False

@@ -16,9 +16,11 @@ from kvlab.errors import InputError, require
 from kvlab.files.disk import hash_json
 from kvlab.plugins import class_hashes
 from kvlab.tasks import needles
-from kvlab.tasks.cases import Ask, Case
+from kvlab.tasks.cases import Ask, Case, origin_of
+from kvlab.tasks.endings import line_has_ended
 from kvlab.tasks.framing import SLACK, SPARE, Framing
-from kvlab.tasks.ruler import spread
+from kvlab.tasks.matching import holds_for_good
+from kvlab.tasks.ruler import RulerTask, spread
 from kvlab.tasks.task import Prompt, Question, Task
 
 _LETTERS = 16  # no text has more characters to a token
@@ -139,15 +141,35 @@ def _write(task: Task, size: int, questions: int, seed: str) -> Prompt:
     return prompt
 
 
-def _judge(task: Task, question: Question, output: str, reference: str | None) -> dict[str, float]:
-    with _blamed(task, "score"):
-        score = task.score(question, output)
-        require(isinstance(score, Real) and 0 <= score <= 1, f"it must return a number from 0 to 1, not {score!r}.")
-    return {"score": float(score)}
+@dataclass(frozen=True)
+class _Scoring:
+    """How the reply to one question of a task is scored, and when it is over."""
+
+    task: Task
+    question: Question
+    read: Callable[[str], str]  # takes away the reasoning
+    by_line: bool  # the reply continues a text, so that no stop token need follow the answer
+    scored_tokens: int | None
+
+    def __call__(self, output: str, reference: str | None) -> dict[str, float]:
+        with _blamed(self.task, "score"):
+            score = self.task.score(self.question, self.read(output))
+            is_share = isinstance(score, Real) and 0 <= score <= 1
+            require(is_share, f"it must return a number from 0 to 1, not {score!r}.")
+        return {"score": float(score)}
+
+    def is_over(self, output: str, tokens: int) -> bool:
+        text, answers, rule = self.read(output), self.question.answers, type(self.task).score
+        if (self.scored_tokens and tokens >= self.scored_tokens) or (self.by_line and line_has_ended(text, answers)):
+            return True
+        if rule is RulerTask.score:
+            return self.task.score(self.question, text) == 1
+        # A score of the user's own may fall as the reply goes on, so its replies run to their end.
+        return rule is Task.score and all(holds_for_good(text, answer) for answer in answers)
 
 
 def _reply(framing: Framing, question: Question) -> tuple[tuple[int, ...], int]:
-    """The draft, and the most tokens that the reply may take."""
+    """The draft, and the tokens that the prompt leaves for the reply."""
     draft = framing.draft(question, ", ".join(question.answers))
     spare = SPARE if framing.template and not question.cue else 0
     return draft, framing.new_tokens or len(draft) + SLACK * len(question.answers) + spare
@@ -155,21 +177,25 @@ def _reply(framing: Framing, question: Question) -> tuple[tuple[int, ...], int]:
 
 def _case(task: Task, prompt: Prompt, framing: Framing, length: int) -> Case:
     context, rests = framing.split(prompt.context, prompt.questions)
-    # A score of the user's own may fall as the reply goes on, so its replies run to their end.
-    monotone = type(task).score is Task.score
-    asks = []
+    asks, fixed = [], framing.new_tokens is not None
     for question, ids in zip(prompt.questions, rests, strict=True):
-        draft, limit = _reply(framing, question)
-        judge = partial(_judge, task, question)
+        draft, room = _reply(framing, question)
+        read = partial(framing.reader.past_reasoning, opened=framing.opens_reasoning(ids))
+        scored_tokens = max(task.scored_tokens, room) if isinstance(task, RulerTask) else None
+        judge = _Scoring(task, question, read, framing.template is None or bool(question.cue), scored_tokens)
         answer = ", ".join(question.answers)
         judge(answer, None)  # a faulty score shows before a model loads
-        asks.append(Ask(question.text or question.cue, answer, ids, draft[:limit], limit, judge, monotone))
+        asks.append(Ask(question.text or question.cue, answer, ids, draft[:room], room, judge, judge.is_over, fixed))
     own = (cls for cls in type(task).__mro__ if issubclass(cls, Task) and not cls.__module__.startswith("kvlab."))
     code = sorted({digest for cls in own for digest in class_hashes(cls)})
-    if not monotone:  # an option may change the score and leave the prompt alone
+    if type(task).score not in (
+        Task.score,
+        RulerTask.score,
+    ):  # an option may change the score and leave the prompt alone
         options = [getattr(task, field.name) for field in fields(task)]
         code.append(hash_json(json.dumps(options, skipkeys=True, default=_stable)))
-    return Case(task.label, length, context, tuple(asks), tuple(code))
+    origin = origin_of(prompt.context.strip() or "".join(each.text + each.cue for each in prompt.questions))
+    return Case(task.label, length, context, tuple(asks), tuple(code), origin)
 
 
 def _stable(option: object) -> str | None:

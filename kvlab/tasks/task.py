@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from kvlab.errors import InputError, require, suggest
 from kvlab.options import build
 from kvlab.plugins import named_classes, user_class
+from kvlab.tasks.matching import holds
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,8 @@ class Task:
         raise NotImplementedError("a Task needs a method write(size, questions, rng)")
 
     def score(self, question: Question, output: str) -> float:
-        """From 0 to 1: the share of the answers that `output` holds, in any letter case."""
-        return sum(answer.casefold() in output.casefold() for answer in question.answers) / len(question.answers)
+        """From 0 to 1: the share of the answers that `output` holds as whole words and numbers."""
+        return sum(holds(output, answer) for answer in question.answers) / len(question.answers)
 
     @property
     def label(self) -> str:

@@ -23,7 +23,7 @@ from kvlab.models.model import Model
 from kvlab.models.replying import check_going_on
 from kvlab.tasks import needles
 from kvlab.tasks.cases import Ask, Case
-from kvlab.tasks.loops import loops
+from kvlab.tasks.endings import loops
 from tests.models.oracle import step, tokens
 
 POLICY = "mode.bits=3 policy.page_size=4 policy.recent=2 policy.sink=1"
@@ -58,7 +58,10 @@ def greedy(context, cache, first, question):
 
 
 def ask(ids, draft=(), wanted="never written"):
-    return Ask("q", wanted, ids, tuple(draft), NEW, lambda output, _: {"score": float(wanted in output)}, True)
+    def found(output, _):
+        return wanted in output
+
+    return Ask("q", wanted, ids, tuple(draft), NEW, lambda *both: {"score": float(found(*both))}, found, fixed=True)
 
 
 def text_of(context, ids):
@@ -104,6 +107,14 @@ def test_the_drift_and_the_bits_are_those_of_a_live_cache_along_the_unquantized_
     assert not summary["unread"]
 
 
+@pytest.mark.parametrize("policy", [POLICY, f"{POLICY} evict=streaming evict.budget=40"])
+def test_no_figure_depends_on_the_batch(tmp_path, policy):
+    context, case = context_of(tmp_path, policy=policy), Case("t", 64, CONTEXT, tuple(map(ask, QUESTIONS)))
+    alone, together = (measure_tasks(context, ready_plan(context), [case], "t", "", size).summary for size in (1, 3))
+    assert alone.pop("remarks") == together.pop("remarks")
+    assert alone == pytest.approx(together, nan_ok=True)
+
+
 def test_a_codec_that_no_reply_read_is_said_so(tmp_path):
     context = context_of(tmp_path, policy="policy.recent=128")
     summary = measure_tasks(context, ready_plan(context), [Case("t", 64, CONTEXT, (ask((7,)),))], "t", "").summary
@@ -128,7 +139,7 @@ def test_a_reply_ends_once_it_is_right_only_where_its_task_allows(tmp_path):
     context = context_of(tmp_path, policy="none")
     text = greedy(context, kvlab.PagedCache(context.model.hf, "none"), CONTEXT, QUESTIONS[0])
     early = ask(QUESTIONS[0], wanted=text_of(context, text[:1]))
-    cases = [Case("t", 64, CONTEXT, (early, replace(early, ends_when_right=False)))]
+    cases = [Case("t", 64, CONTEXT, (early, replace(early, is_over=None)))]
     cases.append(needles.key_value(context.tokenizer, 200, [0.5], 2, "seed"))
     table, drift = answer(context, Ledger(ready_plan(context)), cases)
     assert table["output"][:2].tolist() == [text_of(context, text[:1]), text_of(context, text)]

@@ -91,12 +91,14 @@ def test_a_tasks_context_is_evicted_before_any_question_is_seen(tmp_path):
     options = ("runner=tasks", "model=tiny", f"tasks.path={path}", "tasks.chat_template=false", "tasks.new_tokens=4")
     own, results = row(tmp_path, *options, "backend.dtype=float64", *MIX)
     model, tokenizer = tiny_model(dtype=torch.float64), tiny_tokenizer()
+    bits = {}  # by the cache's length
     for question, output in zip(questions, results.table("tasks")["output"], strict=True):
         cache, ids = kvlab.PagedCache(model, MIX), torch.tensor([tokenizer.encode(context + question)])
         step(model, ids[:, : len(context)], cache, [len(context)])
         written = model.generate(ids, max_new_tokens=4, do_sample=False, **{CACHE_ARGUMENT: cache})
         assert tokenizer.decode(written[0, ids.shape[1] :]) == output
-    assert own["bits_per_value"] == pytest.approx(cache.bits_per_value)
+        bits[written.shape[1] - 1] = cache.bits_per_value
+    assert own["bits_per_value"] == pytest.approx(sum(length * bits[length] for length in bits) / sum(bits))
     path.write_text(json.dumps({"question": "Who jumps?", "answer": "fox"}))
     with pytest.raises(kvlab.InputError, match="some of these questions have none"):
         row(tmp_path, *options, *MIX)

@@ -54,7 +54,7 @@ def test_a_file_of_questions_and_conversations_is_answered(tmp_path):
     results = kvlab.run(*TASKS, f"tasks.path={EXAMPLES / 'questions.jsonl'}", *more)
     table = results.table("tasks")
     assert table["window"].tolist() == [0, 0, 1, 2, 2]
-    assert table["answer"].tolist()[:2] == ["85", "bicycle | bike"]
+    assert table["answer"].tolist()[:2] == ["85", "bicycles | bikes"]
     assert table["json_valid_ref"].notna().tolist() == [False, False, True, False, True]
     assert "has only 3 of the 5 contexts" in str(results.summary["remarks"].iloc[0])
 
@@ -80,6 +80,9 @@ def test_the_default_length_is_within_the_models_context(prepared, monkeypatch):
         ("tasks.names=vt tasks.questions=2", "tasks.questions has no effect"),
         ("tasks.names=passkey tasks.new_tokens=2", "tasks.new_tokens has no effect"),
         ("tasks.names=key_value tasks.lengths=60", "Raise tasks.lengths, or lower tasks.questions"),
+        ("tasks.limit=2", "between 0 and 1, not 2"),
+        ("tasks.limit=0", "between 0 and 1, not 0"),
+        ("tasks.path=bare.jsonl evict=kvzip", "some of these questions have none"),
         ("tasks.samples=1000000", "the limit for a job is 200,000"),
         ("tasks.path=own.jsonl tasks.seed=1", "tasks.seed has no effect"),
         ("tasks.path=own.jsonl tasks.samples=1", "own.jsonl, line 2: the field 'answer' is missing"),
@@ -89,5 +92,6 @@ def test_bad_input_is_refused_before_a_model_loads(tmp_path, monkeypatch, overri
     monkeypatch.chdir(tmp_path)
     monkeypatch.delattr(ModelSource, "load")
     write_jsonl(tmp_path / "own.jsonl", [LINE, {"question": "Why?"}])
+    write_jsonl(tmp_path / "bare.jsonl", [LINE | {"context": " "}])
     with pytest.raises(kvlab.InputError, match=message):
         kvlab.run(*TASKS, *overrides.split())

@@ -74,14 +74,6 @@ def test_an_answer_is_scored(cases, answer, output, columns):
     assert cases([LINE | {"answer": answer}])[0].asks[0].judge(output, None) == columns
 
 
-def test_answers_that_a_wrong_output_may_contain_get_a_remark(tmp_path):
-    own, lines = OwnCases(Framing(bytewise(None), None), None), ["yes", 85, ["none", "no"], 4, "B", {}]
-    for entry in read_task_file(write_jsonl(tmp_path / "own.jsonl", [LINE | {"answer": each} for each in lines])):
-        own.case(entry)
-    [remark] = own.remarks()
-    assert remark.startswith(f"3 question(s), first {tmp_path / 'own.jsonl'}, line 3, have an answer so short")
-
-
 def test_a_conversation_is_replayed_at_each_turn(cases):
     messages = [said("Hello."), USER, said("", ("f", {"x": 1})), RESULT, said("It is 4."), USER, said(), USER]
     [case] = cases([{"messages": messages}], "hermes")
@@ -91,9 +83,16 @@ def test_a_conversation_is_replayed_at_each_turn(cases):
     assert [text(ask.draft) for ask in case.asks] == ['<fn f>{"x": 1}</fn><end>', "It is 4.<end>"]
     assert [(ask.question, ask.answer) for ask in case.asks][1] == ("4", "It is 4.")
     call, judge = '<fn f>{"x": 1}</fn>', case.asks[1].judge
-    assert judge("it was 4", None) == {"score": 2 / 3, "loops_log": 0, "tool_match": 1, "arguments_match": 1}
+    assert judge("it was 4", None) == pytest.approx(
+        {"score": 1, "word_f1": 2 / 3, "loops_log": 0, "at_stake": float("nan")}, nan_ok=True
+    )
     unasked = judge("It is 4." + call, call.replace("1", "2"))
-    assert [unasked[name] for name in ("score", "tool_match", "tool_agreement", "arguments_agreement")] == [0, 0, 1, 0]
+    assert [unasked[name] for name in ("score", "changed_call", "tool_agreement", "arguments_agreement")] == [
+        0,
+        1,
+        1,
+        0,
+    ]
 
 
 @pytest.mark.parametrize("template", [*CALLING, "llama", "harmony", "deepseek", "mistral"])
@@ -103,7 +102,7 @@ def test_calls_are_compared_as_values(turn, template):
 
     def columns(*calls, cut=None):
         output = text(turn(template, said("", *calls)).draft[:-1])
-        row = judge(output[: cut and output.rindex(cut)], None)
+        row = judge(output[: cut and output.rindex(cut)], "I cannot.")
         assert row["score"] == row["arguments_match"]
         return row["json_valid"], row["tool_match"], row["arguments_match"]
 
@@ -112,16 +111,15 @@ def test_calls_are_compared_as_values(turn, template):
         assert columns(("a.b-c", first | change), ("ping", {})) == (1, 1, 0)
     assert columns(("a.b-d", first), ("ping", {})) == columns(("a.b-c", first)) == (1, 0, 0)
     assert columns(("ping", {}), ("a.b-c", first), cut="1.5") == (0, 0, 0)
-    assert judge("I cannot.", None) == dict.fromkeys(
-        ["loops_log", "score", "json_valid", "tool_match", "arguments_match"], 0
-    )
+    refusal = judge("I cannot.", None)
+    assert [refusal[name] for name in ("at_stake", "json_valid", "tool_match", "arguments_match")] == [0, 0, 0, 0]
 
 
 @pytest.mark.parametrize(
     ("template", "output"),
     [
         ("json_in_tags", 'Sure {1}. <use>{ "arguments":{"x":[1,2]},\n"name":"f"}</use> Done {2}.'),
-        ("bare_json", '<|python_tag|>{"type": "function", "name": "f", "parameters": "{\\"x\\": [1, 2]}"}'),
+        ("bare_json", '<|python_tag|>{"type": "function", "name": "f", "parameters": {"x": [1, 2]}}'),
         ("name_and_id", '[CALL]f[CALL_ID]a1B2[ARGS] {"x":[1,2]}'),
         ("xml", "<use><fn=f><arg=x>[1,2]</arg></fn></use>"),
         ("xml_pairs", "<think><use>g</use></think><use>f\n<k>x</k>\n<v>[1, 2]</v>\n</use>"),
@@ -129,7 +127,7 @@ def test_calls_are_compared_as_values(turn, template):
     ids=range(5),
 )
 def test_a_models_own_spacing_and_reasoning_do_not_matter(turn, template, output):
-    assert turn(template, said("", ("f", '{"x": [1, 2]}'))).judge(output, None)["score"] == 1
+    assert turn(template, said("", ("f", '{"x": [1, 2]}'))).judge(output, None)["arguments_match"] == 1
 
 
 @pytest.mark.parametrize(
@@ -143,14 +141,14 @@ def test_a_models_own_spacing_and_reasoning_do_not_matter(turn, template, output
 def test_reasoning_is_not_the_answer(turn, template, ending, thought, answered):
     ask = turn(template, said("[1]", reasoning="Hm."))
     assert ending.endswith(text(ask.ids))
-    assert ask.judge(answered.format("[2]"), None) == {"loops_log": 0, "score": 1, "json_valid": 1}
-    assert ask.judge(thought.format("[1]"), None) == {"loops_log": 0, "score": 0, "json_valid": 0}
+    assert ask.judge(answered.format("[2]"), None) == {"loops_log": 0, "score": 1, "json_valid": 1, "at_stake": 1}
+    assert ask.judge(thought.format("[1]"), None) == {"loops_log": 0, "score": 0, "json_valid": 0, "at_stake": 0}
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_a_plain_turn_is_read_in_each_template(turn, template):
     ask = turn(template, said("One <end> two."))
-    assert (ask.answer, ask.judge(text(ask.draft), None)["score"]) == ("One <end> two.", 1)
+    assert (ask.answer, ask.judge(text(ask.draft), None)["word_f1"]) == ("One <end> two.", 1)
 
 
 def test_json_must_be_the_whole_reply_and_a_looping_log_is_flagged(turn):
@@ -186,6 +184,17 @@ def test_a_call_that_cannot_be_read_back_is_refused(turn, template, message):
         (LINE | {"answer": float("nan")}, "'answer' holds NaN"),
         (LINE | {"context": ["c"]}, "'context' holds list"),
         (LINE | {"question": "\ud800"}, "'question'.*half of a character"),
+        (LINE | {"passage": "Oslo"}, "'passage' could hold part of the prompt"),
+        (LINE | {"options": ["a", "b"]}, "'options' could hold"),
+        (LINE | {"A": 1, "B": 2}, "'A' could hold"),
+        (LINE | {"picks": {"x": "a", "y": "b"}}, "'picks' could hold"),
+        (LINE | {"wissen": "Code 4831"}, "'wissen' could hold"),
+        (LINE | {"资料": "密码是四八三一"}, "'资料' could hold"),
+        (LINE | {"source": "A long text. " * 20}, "'source' could hold"),
+        (LINE | {"imageUrl": "a.png"}, "'imageUrl' could hold"),
+        ({"messages": [USER, said("a")], "system": "Be brief."}, "'system' could hold"),
+        ({"messages": [USER, said("a"), USER], "answer": 4}, "both 'messages' and an 'answer'"),
+        ({"messages": [USER, said("a")], "question": "Why?"}, "'question' could hold"),
         (LINE | {"question": "q" * 90}, "prompt of 91 tokens .* context of 100"),
         ({"messages": "Go."}, "under 'messages'.*tasks.field"),
         ({"messages": [USER]}, "no 'assistant' answers"),
@@ -193,11 +202,56 @@ def test_a_call_that_cannot_be_read_back_is_refused(turn, template, message):
         ({"messages": [USER, said("", ("f", "{x"))]}, "message 2: the 'arguments' of f"),
         ({"messages": [USER, said("a")], "tools": "f"}, "'tools' must be a list"),
     ],
-    ids=range(15),
+    ids=range(26),
 )
 def test_a_bad_line_is_named_with_its_field(cases, record, message):
     with pytest.raises(InputError, match=f"line 2.*{message}"):
         cases([LINE, record], limit=100)
+
+
+def test_ids_and_other_metadata_pass(cases):
+    metadata = {"id": 7, "question_id": "a b", "title": "On doors", "tags": ["a", "b"], "metadata": {"x": "A text."}}
+    metadata |= {
+        "batch": "b-12",
+        "weight": 0.5,
+        "options": [],
+        "created_at": "2024-01-05 12:00",
+        "cost": {"a": 1, "b": 2},
+    }
+    lines = [LINE, {"messages": [USER, said("a")], "tool_choice": "auto"}]
+    plain, noted = (cases([line | more for line in lines], "hermes") for more in ({}, metadata))
+    assert [case.identity for case in plain] == [case.identity for case in noted]
+
+
+@pytest.mark.parametrize("template", [None, "hermes"])
+@pytest.mark.parametrize("field", ["context", "question", "answer"])
+def test_a_huge_text_is_refused_without_being_tokenized_whole(cases, monkeypatch, template, field):
+    tokenizer = type(bytewise(None))
+    sizes, call = [], tokenizer.__call__
+    monkeypatch.setattr(tokenizer, "__call__", lambda *given, **k: sizes.append(len(given[1])) or call(*given, **k))
+    with pytest.raises(InputError, match="line 1: 999,999 characters pass the model's context of 8192"):
+        cases([LINE | {field: "abc" * 333_333}], template, 8192)
+    assert sum(sizes) < 200_000
+
+
+def test_a_log_that_passes_the_context_is_refused_before_its_turns_are_rendered(cases, monkeypatch):
+    rendered, render = [], Template.render
+    monkeypatch.setattr(Template, "render", lambda *a, **k: rendered.append(len(a[1])) or render(*a, **k))
+    with pytest.raises(InputError, match=r"message 6000: .* context of 32768"):
+        cases([{"messages": [USER, said("Yes.")] * 3000}], "hermes", 32768)
+    assert sum(rendered) < 5 * 6000
+
+
+def test_the_repeats_of_a_context_have_one_origin(cases):
+    log = [USER, said("a"), USER, said("b")]
+    repeats = [
+        [LINE, LINE | {"context": "C \n"}],
+        [{"question": "q", "answer": answer} for answer in "aab"],
+        [{"messages": messages} for messages in (log[:2], log, log, [*log[:3], said("c")])],
+        [{"messages": [*log[:2], USER | {"content": "Stop."}, said("b")]}],
+    ]
+    origins = [case.origin for case in cases([line for lines in repeats for line in lines], "hermes")]
+    assert [origins.index(origin) for origin in origins] == [0, 0, 2, 2, 2, 5, 5, 5, 5, 9]
 
 
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path):
@@ -206,7 +260,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path):
         path.write_text(EXAMPLE.read_text("utf-8") + "\n", encoding, newline=newline)
         found.append(read_task_file(path))
     assert found[0] == found[1] == found[2]
-    assert [line.answers for line in found[0][0].lines] == [("85",), ("bicycle", "bike")]
+    assert [line.answers for line in found[0][0].lines] == [("85",), ("bicycles", "bikes")]
 
 
 def places(value):
@@ -233,7 +287,8 @@ def test_a_damaged_line_is_refused_or_scores_its_own_answer_right(cases, seed):
             refused += 1
             continue
         for ask in case.asks:
-            assert (ask.judge(text(ask.draft), None)["score"], ask.judge("", None)["score"]) == (1, 0), record
+            right, empty = (ask.judge(output, text(ask.draft)) for output in (text(ask.draft), ""))
+            assert [row.get("word_f1", row["score"]) for row in (right, empty)] == [1, 0], record
     assert 0 < refused < 40
 
 
@@ -245,6 +300,6 @@ def test_no_damaged_output_breaks_the_judge(turn, template):
         start, end = sorted(rng.choices(range(len(right)), k=2))
         output = right[:start] + rng.choice(["", "[" * 2000, "\0", "{1}", "1e999", right]) + right[end:]
         row = ask.judge(output, output)
-        assert row["arguments_agreement"] == 1
+        assert row["arguments_agreement"] == row["score"] == 1
         assert row["json_valid"] >= row["tool_match"] >= row["arguments_match"]
-        assert not row["score"] or "abc" in output
+        assert not row["arguments_match"] or "abc" in output

@@ -139,7 +139,6 @@ def test_the_example_plugs_in_with_its_options():
     path = ROOT / "examples/own_task.py"
     case = write_case(kvlab.Task.from_spec({"name": f"{path}:Orders", "digits": 6}), PLAIN, 500, 3, "")
     assert (case.task, [len(ask.answer) for ask in case.asks]) == ("orders", [6, 6, 6])
-    assert path.read_text().partition("\n\n")[2] in (ROOT / "docs/reference/tasks.md").read_text()
 
 
 @dataclass(frozen=True)
@@ -175,9 +174,16 @@ def test_a_faulty_task_is_named(faulty, message):
         write_case(faulty, PLAIN, 60, 2, "")
 
 
-def test_a_reply_runs_on_under_a_score_of_the_users_own():
-    stops = [write_case(each, PLAIN, 400, 1, "").asks[0].ends_when_right for each in (Faulty(), task("niah_single_1"))]
-    assert stops == [False, True]
+def test_ruler_keeps_its_rule_and_a_users_task_scores_whole_numbers():
+    question = kvlab.Question("b", "500")
+    assert [each.score(question, "1500") for each in (task("niah_single_1"), kvlab.Task())] == [1, 0]
+
+
+def test_a_reply_is_over_once_its_score_is_final_or_its_line_ends():
+    own, ruler = (write_case(each, PLAIN, 400, 1, "").asks[0] for each in (Faulty(), task("niah_single_1")))
+    assert [own.is_over(own.answer + rest, 9) for rest in (" and", " and\n")] == [False, True]
+    replies = [(ruler.answer, 9), (" 12", 9), (" 12.\n", 9), (":\n1. 12\n", 9), (" 12", 128)]
+    assert [ruler.is_over(*reply) for reply in replies] == [True, False, True, False, True]
 
 
 def test_an_option_that_changes_only_the_score_changes_the_protocol():

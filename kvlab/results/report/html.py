@@ -61,6 +61,7 @@ def _section(ranking: Ranking, plots: list[Drawn]) -> dict[str, object]:
         "worst": worst_tokens(ranking),
         "found": tasks.found_by_length(ranking),
         "rates": tasks.rates(ranking),
+        "changed_calls": tasks.changed_calls(ranking),
         "broken": tasks.broken(ranking),
         "texts": tasks.texts(ranking),
         "memory": memory(ranking),
@@ -80,16 +81,14 @@ def choices(ranking: Ranking) -> list[Choice]:
         if found and found[-1].row is row:
             found[-1].limits.append(text)
         else:
-            found.append(Choice([text], row, _caveats(ranking, row, limit) if row else []))
+            found.append(Choice([text], row, _caveats(ranking, row) if row else []))
     return found
 
 
-def _caveats(ranking: Ranking, row: Row, limit: float) -> list[str]:
-    caveats = [f"Its interval reaches past {limit:.3g}."] if row["kl_high"] > limit else []
+def _caveats(ranking: Ranking, row: Row) -> list[str]:
     others = sorted((other for other in ranking.rows if other is not row), key=lambda other: other[ranking.bits])
-    if ties := [other["name"] for other in others if ranking.tied(row, other)]:
-        caveats.append(f"Ties in KL with {cells.who(ties, len(ranking.rows))}.")
-    return caveats
+    ties = [other["name"] for other in others if ranking.tied(row, other)]
+    return [f"Ties in KL with {cells.who(ties, len(ranking.rows))}."] if ties else []
 
 
 def worst_tokens(ranking: Ranking) -> list[tuple[Row, list[Any]]]:

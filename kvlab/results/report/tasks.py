@@ -17,11 +17,13 @@ _RATES = {
     "json_valid": "valid JSON",
     "tool_match": "right tool",
     "arguments_match": "right arguments",
+    "word_f1": "word F1",
     "loops": "loops",
     "tool_agreement": "same tool",
     "arguments_agreement": "same arguments",
     "same_text": "same text",
 }
+_CHANGED = "changed call"
 _FAULTS = {
     "score": "scores less",
     "json_valid": "invalid JSON",
@@ -90,9 +92,19 @@ def rates(ranking: Ranking) -> list[list[str]]:
     return [headings, *(side for side in sides if any(side[1:])), *(line(_title(row), row) for row in rows)]
 
 
+def changed_calls(ranking: Ranking, only: Container[str] | None = None) -> list[tuple[Row, int, list[Broken]]]:
+    """As `broken`, for the turns on which a job's calls are neither the log's nor the unquantized model's."""
+    return _worst(ranking, only, calls=True)
+
+
 def broken(ranking: Ranking, only: Container[str] | None = None) -> list[tuple[Row, int, list[Broken]]]:
-    """For a few jobs along the front, how many answers they broke, and the worst of each task in turn."""
+    """For a few jobs along the front, how many answers they broke, changed calls aside, and the worst of each task."""
+    return _worst(ranking, only, calls=False)
+
+
+def _worst(ranking: Ranking, only: Container[str] | None, calls: bool) -> list[tuple[Row, int, list[Broken]]]:
     faults = {job: _faults(rows) for job, rows in ranking.answers.items() if only is None or job in only}
+    faults = {job: own.mul(own[_CHANGED] == calls, axis=0) for job, own in faults.items()}
     found = []
     for row in ranking.featured({job for job, own in faults.items() if own.any(axis=None)}, _MOST_JOBS):
         answers, own = ranking.answers[row["job"]], faults[row["job"]]
@@ -110,7 +122,9 @@ def _faults(answers: pd.DataFrame) -> pd.DataFrame:
         sides = answers.reindex(columns=[f"{column}_ref", column]).astype(float)
         return sides.iloc[:, 0] - sides.iloc[:, 1]
 
-    return pd.DataFrame({fault: fall(column) > 0 for column, fault in _FAULTS.items()} | {"loops": fall("loops") < 0})
+    changed = answers.reindex(columns=["changed_call"])["changed_call"].astype(float) > 0
+    falls = {fault: fall(column) > 0 for column, fault in _FAULTS.items()}
+    return pd.DataFrame({_CHANGED: changed, **falls, "loops": fall("loops") < 0})
 
 
 def _broken(answer: Any, faults: Iterable[str]) -> Broken:

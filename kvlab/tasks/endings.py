@@ -1,0 +1,29 @@
+"""Where a reply ends when the model writes no stop token: with its line, or in a loop."""
+
+import re
+from collections.abc import Sequence
+
+_REPEATS = 3
+_LEADS_ON = re.compile(r"\A\s*(?:[-*•]|\d+[.)]|step \d+[.:])\s|[:,]\**\s*\Z", re.IGNORECASE)
+
+
+def loops(text: Sequence[int], fewest: int = 16) -> bool:
+    """Whether these tokens end in one passage three times over or more, which fills at least `fewest` of them."""
+    for period in range(1, len(text) // _REPEATS + 1):
+        size = max(_REPEATS * period, fewest)
+        if size <= len(text) and text[-1] == text[-1 - period] and text[-size:-period] == text[period - size :]:
+            return True
+    return False
+
+
+def line_has_ended(text: str, answers: Sequence[str]) -> bool:
+    """Whether a reply that continues plain text has finished its line, or as many as one of the `answers` has.
+
+    A list's item and a line that ends with a colon or a comma lead on to the next. JSON and code run to a blank line.
+    """
+    text = text.lstrip()
+    if text.startswith(("{", "[", "```")) and "\n\n" not in text:
+        return False
+    lines = text.split("\n")[:-1]
+    last = next(filter(str.strip, reversed(lines)), "")
+    return len(lines) > max(answer.strip().count("\n") for answer in answers) and not _LEADS_ON.search(last)

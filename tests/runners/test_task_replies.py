@@ -1,0 +1,115 @@
+"""Whole jobs in which both models' replies are scripted."""
+
+import pytest
+
+import kvlab
+from kvlab.measure import replies
+from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
+from kvlab.models.replying import Reply
+from kvlab.results.report.html import report_html
+from tests.data.samples import prose, write_jsonl
+
+pytestmark = pytest.mark.usefixtures("no_plots")
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}"
+    "{% for c in m.tool_calls %}<use>{{ c.function | tojson }}</use>{% endfor %}<eos>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+LINE = {"context": "The code is 4831.", "question": "Which?", "answer": 4831}
+ENDLESS = prose(600).replace("\n", " ")
+
+
+def call(name, order):
+    return f'<use>{{"name": "{name}", "arguments": {{"id": {order}}}}}</use><eos>'
+
+
+def log(reply, user="Go."):
+    calls = [{"function": {"name": "refund", "arguments": {"id": 1}}}]
+    logged = {"content": "", "tool_calls": calls} if reply is None else {"content": reply}
+    return {"messages": [{"role": "user", "content": user}, {"role": "assistant", **logged}]}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Takes, for each line of a task file, the line and the replies of the unquantized model and of the policy."""
+    tokenizer, scripts, sides = tiny_tokenizer(), {}, {}
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(tmp_path / "model")
+    tiny_model().save_pretrained(tmp_path / "model")
+    add, answer = Reply.add, replies.Replier._replies
+
+    def scripted(self, plan, case, drafts, ledger):
+        scripts["now"] = tokenizer.encode(next(sides[ledger is not None]))
+        return answer(self, plan, case, drafts, ledger)
+
+    monkeypatch.setattr(replies.Replier, "_replies", scripted)
+    monkeypatch.setattr(Reply, "add", lambda self, _, hidden: add(self, scripts["now"][len(self.text)], hidden))
+    monkeypatch.setattr(replies, "_PATIENCE", 16)
+    monkeypatch.setattr(replies, "_STUCK", 20)
+    monkeypatch.setenv("KVLAB_CACHE", str(tmp_path / "cache"))
+
+    def run(rows, *overrides):
+        lines, references, outputs = zip(*rows, strict=True)
+        sides.update({False: iter(references), True: iter(outputs)})
+        path = write_jsonl(tmp_path / "own.jsonl", lines)
+        model = "model=hf", f"model.name={tmp_path / 'model'}"
+        return kvlab.run("runner=tasks", "policy=none", *model, f"tasks.path={path}", f"out={tmp_path}/out", *overrides)
+
+    return run
+
+
+def asked(*pairs):
+    return [(LINE | {"context": f"Text {number}."}, *pair) for number, pair in enumerate(pairs)]
+
+
+def test_a_reply_has_as_long_as_the_unquantized_model_needs(run, monkeypatch):
+    monkeypatch.setattr(replies, "_REPLY_CAP", 80)
+    slow = f"<think>{ENDLESS[:50]}</think>4831<eos>"
+    pairs = (slow, slow), ("4831 it is", "48310<eos>"), ("4831<eos>", ENDLESS), ("4831<eos>", "ab" * 99)
+    results = run(asked(*pairs, ("ab" * 99, "7<eos>"), (ENDLESS, "4831<eos>")), "tasks.limit=0.1")
+    table = results.tasks
+    assert table["score_ref"].tolist() == [1, 1, 1, 1, 0, 0]
+    assert table["score"].tolist() == [1, 0, 0, 0, 0, 1]
+    assert table["cut_off"].tolist() == [False] * 5 + [True]
+    assert table.loc[1, ["output_ref", "output"]].tolist() == ["4831 ", "48310"]
+    assert results.summary.loc[0, ["task_cut_off", "task_limit", "verdict"]].tolist() == [1, 0.1, "unsettled"]
+
+
+def test_a_users_limit_cuts_off_only_a_reply_whose_score_is_open(run):
+    right = " 4831\nx"
+    pairs = (right, " 7305\n4831"), (right, "4831 a"), (right, "  4831"), ("It is 4831", right)
+    table = run(asked(*pairs), "tasks.new_tokens=6", "tasks.chat_template=false").tasks
+    assert table["cut_off"].tolist() == [False, False, True, True]
+    assert table["score"].tolist()[:2] == [0, 1]
+
+
+def test_a_turn_is_kept_if_its_calls_are_the_logs_or_the_unquantized_models(run):
+    logged, lookup, wrong = call("refund", 1), call("lookup", 1), call("refund", 2)
+    turns = [
+        (None, lookup, wrong),
+        (None, lookup, lookup),
+        (None, lookup, logged),
+        ("Yes.", "No.<eos>", wrong),
+        ("Yes.", "Yes.<eos>", "No.<eos>"),
+        ("Yes.", "Yes.<eos>", ENDLESS),
+    ]
+    results = run([(log(reply, f"Go {number}."), *both) for number, (reply, *both) in enumerate(turns)])
+    assert results.tasks["score"].tolist() == [0, 1, 1, 0, 1, 0]
+    assert results.tasks["word_f1"].dropna().tolist() == [0, 0, 0]
+    columns = ["task_drop", "task_at_stake", "task_cut_off", "changed_call", "tool_match", "arguments_match"]
+    assert results.summary.loc[0, columns].tolist() == pytest.approx([1 / 2, 1 / 2, 0, 2 / 4, 2 / 3, 1 / 3])
+    report = report_html(results.rankings, results.failures, [])
+    assert report.index("The tool calls that a policy changed") < report.index("<mark>refund") < report.index("<h2>")
+
+
+@pytest.mark.parametrize("reply", [None, "Yes."], ids=["a model that never calls", "plain text"])
+def test_turns_with_nothing_to_lose_settle_nothing(run, reply):
+    rows = [(log(reply, f"Go {number}."), "Yes.<eos>", "No.<eos>") for number in range(6)]
+    summary = run(rows, "tasks.limit=0.5").summary
+    assert summary.loc[0, ["task_drop", "task_at_stake", "verdict"]].tolist() == [0, 0, "unsettled"]
+
+
+def test_a_repeated_context_counts_once(run):
+    results = run([(log("[1]"), "[1]<eos>", "[1]<eos>")] * 6, "tasks.limit=0.5")
+    assert results.tasks[["window", "number"]].to_numpy().tolist() == [[0, number] for number in range(6)]
+    assert results.summary.loc[0, ["task_contexts", "verdict"]].tolist() == [1, "unsettled"]
