@@ -6,6 +6,8 @@ python examples/prefix_llama_server.py http://127.0.0.1:8080 slots model.gguf pr
 
 import argparse
 import json
+import struct
+import tempfile
 from pathlib import Path
 from typing import Any
 from urllib.request import Request, urlopen
@@ -18,15 +20,24 @@ def post(url: str, **body: Any) -> Any:
         return json.load(reply)
 
 
+def slot_format(url: str, slot: Path) -> dict[str, int]:
+    """The version and the count of slots that this server expects in a file, read from an empty one that it saves."""
+    post(f"{url}/slots/0?action=erase")
+    post(f"{url}/slots/0?action=save", filename=slot.name)
+    empty = slot.read_bytes()
+    _, version, words = struct.unpack_from("<3I", empty)
+    return {"version": version, "slots": struct.unpack_from("<I", empty, 12 + 4 * words)[0]}
+
+
 def complete(url: str, slot: Path, codec: kvlab.PrefixCodec, store: kvlab.PrefixStore, ids: list[int], new: int) -> Any:
     """`slot` is a file in the server's --slot-save-path."""
+    slot.touch(mode=0o600)  # it will hold the prompt, and the server keeps the mode of a file that exists
     if found := store.get(ids):
-        slot.write_bytes(codec.unpack_slot(*found))
+        slot.write_bytes(codec.unpack_slot(*found, **slot_format(url, slot)))
         post(f"{url}/slots/0?action=restore", filename=slot.name)
     reply = post(f"{url}/completion", prompt=ids, n_predict=new, temperature=0, id_slot=0, cache_prompt=True)
     post(f"{url}/slots/0?action=save", filename=slot.name)
     store.put(codec.pack_slot(slot.read_bytes(), base=found))  # so the tokens that it reused gain no error
-    slot.unlink()
     return reply
 
 
@@ -38,7 +49,8 @@ def main() -> None:
     given = parser.parse_args()
     codec, text = kvlab.PrefixCodec.load(given.codec, given.model), Path(given.prompt).read_text(encoding="utf-8")
     ids = post(f"{given.url}/tokenize", content=text, add_special=True)["tokens"]
-    reply = complete(given.url, Path(given.slots) / "kvlab.bin", codec, kvlab.PrefixStore(given.store, codec), ids, 24)
+    with tempfile.NamedTemporaryFile(dir=given.slots, prefix="kvlab-") as slot:
+        reply = complete(given.url, Path(slot.name), codec, kvlab.PrefixStore(given.store, codec), ids, 24)
     print(f"Reused {reply['timings']['cache_n']} of {len(ids)} tokens.\n{reply['content']}")
 
 

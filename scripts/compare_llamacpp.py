@@ -55,7 +55,7 @@ class LlamaPerplexity:
         """The file of the unquantized cache's logits."""
         path = self.folder / "base.kld"
         if not path.exists():
-            with atomic(path) as draft:
+            with atomic(path, private=True) as draft:  # it holds the token ids
                 self._run("base", ["-ctk", "f32", "-ctv", "f32", "--kl-divergence-base", str(draft)], rotate=True)
         return path
 
