@@ -120,9 +120,9 @@ def panels(
         asked = {
             each: [name for name in order if each in (name, method_of[name])] for each in listed(methods, "methods")
         }
-        for each, fit in asked.items():
-            require(fit, f"There is no method '{each}'. {suggest(each, order)}")
-        order = list(dict.fromkeys(name for fit in asked.values() for name in fit))
+        for each, own in asked.items():
+            require(own, f"There is no method '{each}'. {suggest(each, order)}")
+        order = list(dict.fromkeys(name for own in asked.values() for name in own))
     found = [Panel(one, {name: own[name] for name in order if name in own}) for one, own in curves.items()]
     return [panel for panel in found if panel.curves], order
 

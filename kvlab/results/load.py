@@ -250,6 +250,8 @@ def _csv(frame: pd.DataFrame) -> str:
 
 def _save(text: str, path: Path | str | None, private: bool = False) -> str:
     if path is not None:
+        is_table = Path(path).suffix.lower() == ".parquet"
+        require(not is_table, f"{path} is named like a result table, which this text would replace. Choose another.")
         with atomic(user_path(path), private=private) as draft:
             draft.write_text(text, encoding="utf-8", newline="")
     return text

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kvlab
-from kvlab.codecs.audit import audit
+from kvlab.codecs.audit import audit, audit_layers
 from kvlab.codecs.probes import make_site
 from kvlab.codecs.specs import build_codec
 from tests.codecs import test_contract as codecs
@@ -137,7 +137,8 @@ def test_honest_bytes_pass_and_the_random_state_stays(honest):
 def test_a_subclass_of_any_shipped_codec_passes(spec):
     codec = build_codec(spec)
     mine = type("Mine", (type(codec),), {})(**vars(replace(codec)))
-    assert audit(mine, codecs.usual_sites(codec)[0]) is None
+    site = codecs.usual_sites(codec)[0]
+    assert audit(mine, site) is audit_layers([(mine, replace(site, layer=layer)) for layer in range(2)]) is None
 
 
 @pytest.mark.usefixtures("no_plots")

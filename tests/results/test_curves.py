@@ -133,6 +133,8 @@ def test_the_table_has_methods_by_models(study):
         (lambda results: results.at_bits(2, protocol="gpt2"), "No protocol fits 'gpt2'"),
         (lambda results: results.plot_curves("curves.jpg"), "pdf, svg or png"),
         (lambda results: results.plot_curves(y="task_score", protocol="aaaa"), "No job here has a task_score"),
+        (lambda results: results.latex_table(2, path=results.folder / "summary.parquet"), "like a result table"),
+        (lambda results: results.to_csv(results.folder / "tasks.parquet"), "like a result table"),
         (lambda results: results.latex_table(2, ["ppl"]), "'ppl' cannot be shown"),
     ],
 )

@@ -66,17 +66,18 @@ def methods_table(layout: SideBySide, sizes: Sequence[float], columns: Sequence[
         _line(lead + headings * len(models)),
     ]
     notes = [f"{title}: {panel.ranking.title}" for title, model in models.items() for panel in model.panels]
-    notes.append(f"At {', '.join(f'{bits:g}' for bits in sizes)} bits per value. A dash: no figure, as noted.")
+    notes.append(f"At {', '.join(f'{bits:g}' for bits in sizes)} bits per value. A dash: not measured, or as noted.")
     for bits in sizes:
         lines.append(r"\midrule")
         for method in layout.methods:
             figures, declared = [], False
             for (title, model), column in product(models.items(), columns):
-                panel = model.panel(measure := column.removesuffix("_interval"))
-                row = panel.curves[method].at(bits) if panel and method in panel.curves else {"note": "Not measured."}
+                panel = model.panel(column.removesuffix("_interval"))
+                row = panel.curves[method].at(bits) if panel and method in panel.curves else {}
                 figures.append(_figure(row, column))
                 declared |= bool(row.get("declared"))
-                notes += [f"{method}, {title}, {measure} at {bits:g} bits: {row['note']}"] * bool(row["note"])
+                if panel and row.get("note"):
+                    notes.append(f"{method}, {title} on {panel.measured_on}, {bits:g} bits: {row['note']}")
             lines.append(_line([f"{bits:g}", _escape(method) + _superscript("d" * declared)][-len(lead) :] + figures))
             notes += [f"{_superscript('d')} bits declared by its codec, not counted"] * declared
     comments = [f"% {' '.join(note.split())}" for note in dict.fromkeys(notes)]
