@@ -1,7 +1,8 @@
 """From a composed config to a job, refusing keys that are unknown or would have no effect."""
 
+import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from kvlab.config.compose import NEED_A_MODEL, POLICY_KEYS, Composed, Composer
 from kvlab.config.interpolation import Config
 from kvlab.config.overrides import Setting, parse, parse_variant
 from kvlab.errors import explained, require, suggest
-from kvlab.files.disk import hash_json
+from kvlab.files.disk import hash_json, user_path
 from kvlab.jobs.job import Job, JobMetadata, Runner
 from kvlab.measure.settings import Settings
 from kvlab.models.loading.source import ModelSource
@@ -87,6 +88,8 @@ def make_job(
         return {key: value for key, value in values.items() if key in {"runner", "backend", name, *uses} - idle}
 
     overrides = shlex.join(setting.text for setting in settings if setting.key not in ("out", "force"))
+    presets = _presets(composer, config.get(name), name)
+    sources = [relevant(config), composed.policy_file, [(x.config["policy"], x.policy_file) for x in presets.values()]]
     metadata = JobMetadata(
         label=str(config.get("label") or label),
         overrides=overrides,
@@ -95,8 +98,19 @@ def make_job(
         settings_hash=_settings_hash(relevant(config)),
         named=bool(config.get("label")),
         method=str(config.get("method") or "").strip() or None,
+        inputs=tuple(_named_files(sources)),
     )
-    return _build(composed, _presets(composer, config.get(name), name), out, given, metadata)
+    return _build(composed, presets, out, given, metadata)
+
+
+def _named_files(value: Any) -> Iterator[Path]:
+    """The existing files that any text in this part of a config names, such as a codec's own option."""
+    if isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _named_files(part)
+    # Unlike Path.is_file, os.path.isfile takes a text that is too long for a name, such as a prompt.
+    elif isinstance(value, str | Path) and os.path.isfile(user_path(value)):  # noqa: PTH113
+        yield user_path(value)
 
 
 def _with_real_dtype(composed: Composed, has_model: bool) -> Composed:

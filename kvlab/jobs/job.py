@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 from kvlab.measure.context import Context
@@ -41,6 +42,7 @@ class JobMetadata:
     settings_hash: str  # of the config, less what cannot change a result
     named: bool = False  # the user chose the label, so a finished job takes it too
     method: str | None = None  # if the user chose one, which a finished job takes too
+    inputs: tuple[Path, ...] = ()  # the files that the config names, which no output may replace
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from kvlab.measure.context import Shared
 from kvlab.models.backend import Backend
 from kvlab.models.loading.placement import free_memory
 from kvlab.results.store import check_landing, finished, finished_as
-from kvlab.results.target import check_writable
+from kvlab.results.target import check_outputs, check_writable
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ _PROCESS_BYTES = 10**9  # torch and transformers, before any model
 def launch(jobs: Sequence[Job], shared: Shared, launcher: Launcher | None) -> list[JobStatus]:
     """Check every job, then run those that have not finished. Gives a status for each, in order."""
     check_landing(jobs[0].settings.out)
+    inputs = {path for job in jobs for path in job.metadata.inputs}
+    check_outputs(jobs[0].settings.out, {job.runner.name for job in jobs}, inputs)
     records = []
     for job in jobs:
         with explained(after=f" (In the job '{job.metadata.label}'.)" * (len(jobs) > 1)):
@@ -148,7 +150,7 @@ class _Sweep:
         batches = [[each] for each in numbers] if launcher.queues else [numbers[i::width] for i in range(width)]
         threads = None if launcher.remote else max(1, _cores() // width)
         worker = Worker(self.logs, Path.cwd(), launcher.environment, threads)
-        self.logs.mkdir(parents=True, exist_ok=True)
+        self.logs.mkdir(0o700, parents=True, exist_ok=True)  # the tasks' files hold configs, and so prompts
         log.info("Launching %d of %d jobs on %s; logs in %s", len(numbers), len(self.jobs), launcher.name, self.logs)
         try:
             tasks = launcher.submit(worker, [{n: self.jobs[n].rebuild for n in batch} for batch in batches], needs)

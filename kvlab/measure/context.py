@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import torch
 
 import kvlab
@@ -22,6 +23,7 @@ from kvlab.layout import Layout
 from kvlab.measure.seeds import check_calibration_seed
 from kvlab.measure.settings import Settings
 from kvlab.models.configs import context_length, layout_from_config
+from kvlab.models.identity import load_model_tables
 from kvlab.models.model import Model
 from kvlab.models.paged import check_holds_bytes
 from kvlab.policies.engines.preset import ScaledPreset
@@ -230,7 +232,7 @@ class Context:
     def with_saved_tables(self, plan: Plan, scored_hash: str | None = None) -> Plan:
         assert plan.policy.tables is not None
         if self.settings.trace is None:
-            return load_tables(plan, plan.policy.tables, self.model_hash, scored_hash)
+            return load_model_tables(plan, self.settings.model, scored_hash)
         trace = self.given_trace
         source = trace.manifest.source if isinstance(trace, Trace) else {}
         return load_tables(plan, plan.policy.tables, source.get("model_hash"), source.get("text_hash"))
@@ -250,7 +252,9 @@ class Context:
         """
         sources, backend = source_hash(without=_NOT_IN_A_TRACE), self.settings.backend
         model = self.model_hash, self.settings.model.settings_hash()
-        return hash_json([model, backend.dtype, backend.attention, backend.describe(), versions(), sources, *more])[:32]
+        user = psutil.Process().username()  # only its owner can read a cached trace, so users must not share a key
+        facts = [model, backend.dtype, backend.attention, backend.describe(), versions(), sources, user]
+        return hash_json([*facts, *more])[:32]
 
 
 def corpus_hash(corpus: Corpus) -> str:

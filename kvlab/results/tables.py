@@ -90,6 +90,8 @@ def open_table(path: Path) -> Iterator[pq.ParquetFile]:
             )
             require("job" in file.schema_arrow.names, f"{path} has no 'job' column, so it is not a kvlab table.")
             yield file
+    except PermissionError:
+        raise InputError(f"You may not read {path}. Ask its owner for access, or choose another folder.") from None
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(
             f"Cannot read the table {path}: {error}. Restore it, or delete it (with its job's folder, if it lies in "
@@ -107,7 +109,10 @@ def write_table(path: Path, schema: pa.Schema, pieces: Iterable[pa.Table], besid
     """Write `pieces` one after another, holding one in memory at a time. A summary lists the tables `beside` it."""
     listed = {_BESIDE_KEY: "/".join(sorted(beside))} if beside else {}
     schema = schema.with_metadata({_VERSION_KEY: str(FORMAT_VERSION), **listed})
-    with atomic(path) as draft, pq.ParquetWriter(draft, schema, compression="zstd", write_page_checksum=True) as writer:
+    with (
+        atomic(path, private=True) as draft,  # tables hold prompts, replies and token ids
+        pq.ParquetWriter(draft, schema, compression="zstd", write_page_checksum=True) as writer,
+    ):
         for piece in pieces:
             writer.write_table(conform(piece, schema))
 

@@ -17,6 +17,7 @@ from kvlab.measure.outcome import Outcome
 from kvlab.measure.recall import Recall
 from kvlab.measure.reference import reference_trace
 from kvlab.measure.resident import reference_hidden
+from kvlab.models.identity import identify
 from kvlab.policies.plan import Plan
 from kvlab.search.budget import Target
 from kvlab.search.selector import Entry
@@ -60,7 +61,11 @@ class Scorer:
 
         found, plan = outcomes["found"], shown["found"].plan
         files = save_policy(
-            plan, context.scratch / "policy.yaml", context.model_hash, context.calibration_corpus.text_hash
+            plan,
+            context.scratch / "policy.yaml",
+            context.model_hash,
+            context.calibration_corpus.text_hash,
+            identify(context.settings.model) if plan.tables else None,
         )
         first = Outcome(
             {**found.summary, "remarks": [*found.summary["remarks"], *said]},

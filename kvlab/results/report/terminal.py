@@ -28,6 +28,7 @@ def summary_text(rankings: Sequence[Ranking], failures: Sequence[Row], jobs: Con
         rankings = [one for one in rankings if any(job in jobs for job in one.jobs["job"])]
         failures = [row for row in failures if row["job"] in jobs]
     blocks = [wrapped(f"{one.title}: " * (len(rankings) > 1) + verdict(one)) for one in rankings if one.by_tasks]
+    blocks += [_changed_calls(one, jobs) for one in rankings]
     for one in rankings:
         blocks += [_table(one), _found(one), _rates(one), _broken(one, jobs), _texts(one, jobs)]
     blocks.append(
@@ -108,6 +109,20 @@ def _found(ranking: Ranking) -> list[str]:
 def _rates(ranking: Ranking) -> list[str]:
     rows = tasks.rates(ranking)
     return ["What the outputs are like:", table_text(rows, "w" + "r" * len(rows[0]))] if rows else []
+
+
+def _changed_calls(ranking: Ranking, jobs: Container[str] | None) -> list[str]:
+    items = []
+    for row, total, (first, *_) in tasks.changed_calls(ranking, jobs):
+        pair = first.pair
+        sides = {
+            "logged": first.expected,
+            "unquantized": pair.shared + pair.rest_ref,
+            "policy": pair.shared + pair.rest,
+        }
+        lines = (f"{side}: {' '.join(text.split())}" for side, text in sides.items())
+        items.append("\n".join([f"{row['name']}, on {cells.count(total, 'turn')}, such as:", *lines]))
+    return _list("Tool calls that a policy changed", items)
 
 
 def _broken(ranking: Ranking, jobs: Container[str] | None) -> list[str]:
