@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from kvlab.cache.tables import agrees
 from kvlab.codecs.specs import codec_spec, plain, user_classes
 from kvlab.errors import InputError, JobError, require
 from kvlab.files.disk import atomic
-from kvlab.files.tensors import checksum, read_safetensors
+from kvlab.files.tensors import checksum, open_safetensors, read_safetensors
 from kvlab.numerics.casts import without_autocast
 from kvlab.policies.plan import Plan
 from kvlab.policies.policy import Policy
@@ -113,6 +114,7 @@ def save_cache(batch: BatchCache, path: Path, about: Mapping[str, Any], states: 
     facts = {"policy": policy, "plan": _describe(plan), "tables": owners, "fewest_slots": batch.fewest_slots}
     text = json.dumps({**about, **facts, "rounds_exact": plan.rounds_exact})
     require(not path.is_dir(), f"{path} is a folder. Name a file to save the cache in.")
+    require(not _is_input(path), f"{path} is not a saved cache, and saving would replace it. Name another file.")
     metadata = {"format_version": str(FORMAT_VERSION), _KEY: text, "sha256": checksum(text, tensors)}
     try:
         with atomic(path, private=True) as draft:
@@ -122,6 +124,15 @@ def save_cache(batch: BatchCache, path: Path, about: Mapping[str, Any], states: 
             f"Could not save the cache to {path}: {error.__cause__ or error}. The cache and any earlier file there "
             "are unchanged. Free some space, or name another file."
         ) from error
+
+
+def _is_input(path: Path) -> bool:
+    """Whether a file of the kinds that models, policies and tables come in lies at `path`."""
+    if not path.is_file():
+        return False
+    with suppress(InputError), open_safetensors(path) as file:
+        return _KEY not in (file.metadata() or {})
+    return path.suffix in (".json", ".yaml", ".yml", ".gguf")
 
 
 def _describe(plan: Plan) -> dict[str, Any]:

@@ -85,9 +85,17 @@ def kept_tables(tables: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def save_tables(
-    plan: Plan, path: Path, model_hash: str, text_hash: str, identity: Mapping[str, Any] | None = None
+    plan: Plan,
+    path: Path,
+    model_hash: str,
+    text_hash: str,
+    identity: Mapping[str, Any] | None = None,
+    passages: Sequence[tuple[int, int]] = (),
 ) -> None:
-    """Write the tables with their codecs, hashes of the model's files and of the text, and the model's identity."""
+    """Write the tables with their codecs, hashes of the model's files and of the text, and the model's identity.
+
+    `passages` are those of `data.overlap.passage_hashes`, by which a job knows a part of that text.
+    """
     first: dict[int, str] = {}
     owners = {key: first.setdefault(id(tables), key) for key, tables in plan.tables.items()}
     tensors = {f"{key}/{name}": table.cpu() for key in first.values() for name, table in plan.tables[key].items()}
@@ -96,6 +104,7 @@ def save_tables(
         "model": model_hash,
         "identity": json.dumps(identity),
         "text": text_hash,
+        "passages": json.dumps(passages),
         "codecs": yaml.safe_dump(_fitted_for(plan)),
         "shared": yaml.safe_dump({key: owner for key, owner in owners.items() if key != owner}),
     }
@@ -192,12 +201,17 @@ def probe_site(plan: Plan, group: HeadGroup, stage: Stage, device: torch.device 
 
 
 def save_policy(
-    plan: Plan, path: Path, model_hash: str, text_hash: str, identity: Mapping[str, Any] | None = None
+    plan: Plan,
+    path: Path,
+    model_hash: str,
+    text_hash: str,
+    identity: Mapping[str, Any] | None = None,
+    passages: Sequence[tuple[int, int]] = (),
 ) -> list[Path]:
     """Write an ordinary policy file, with its tables beside it if it has any. Returns the files."""
     beside = path.with_suffix(".safetensors")
     if plan.tables:
-        save_tables(plan, beside, model_hash, text_hash, identity)
+        save_tables(plan, beside, model_hash, text_hash, identity, passages)
     spec = policy_spec(replace(plan.policy, tables=Path(beside.name) if plan.tables else None))
     with atomic(path) as draft:
         draft.write_text(yaml.safe_dump(spec, sort_keys=False, default_flow_style=None, width=120), encoding="utf-8")

@@ -28,8 +28,9 @@ def _watched_call(generate: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(generate)
     def watched(model: Any, *args: Any, **options: Any) -> Any:
-        cache = options.get(CACHE_ARGUMENT)
-        if not isinstance(cache, LiveCache) or cache.model() is not model:
+        given = (options.get(name) for name in ("cache", "past_key_values"))
+        cache = next((each for each in given if isinstance(each, LiveCache)), None)
+        if cache is None or cache.model() is not model:
             return generate(model, *args, **options)
         cache.check_model()
         prompts = (*args[:1], *(options.get(name) for name in ("inputs", "input_ids", "inputs_embeds")))

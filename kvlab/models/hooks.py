@@ -114,6 +114,7 @@ class HookedCache(DynamicCache):
     def answer(self, call: Call) -> Tensor:
         raise NotImplementedError
 
+    @torch.compiler.disable  # in a compiled model, kvlab's own steps run eagerly
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         require(
             self.hooked, "This cache serves only calls of the model that it was made for, not of its parts or copies."
@@ -194,12 +195,14 @@ def hooked(configs: list[Any], cache: HookedCache) -> Iterator[None]:
             del _active[id(config)]
 
 
+@torch.compiler.disable
 def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **options: Any) -> Any:
     return _active[id(module.config)].dispatch(module, q, k, v, attention_mask, options).transpose(
         1, 2
     ).contiguous(), None
 
 
+@torch.compiler.disable
 def _mask(
     *,
     batch_size: int,

@@ -42,6 +42,7 @@ class _Router:
             model.register_forward_hook(_after, always_call=True)
             model.kvlab_hooks = True
 
+    @torch.compiler.disable  # in a compiled model, kvlab's own steps run eagerly
     def before(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._stack.close()  # an interrupt skips the hook that would have done this
         inputs = {**dict(zip(self._names, args, strict=False)), **kwargs}
@@ -107,6 +108,7 @@ class _Router:
         elif padded or (mask is not None and mask.shape[1] != held + count) or (held and "position_ids" in self._names):
             inputs["position_ids"] = positions
 
+    @torch.compiler.disable
     def after(self, output: Any) -> None:
         cache, self._running = self._running, None
         self._stack.close()

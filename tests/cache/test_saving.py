@@ -130,3 +130,12 @@ def test_a_failed_write_names_its_cause_and_keeps_the_earlier_file(tmp_path, mon
     with pytest.raises(kvlab.JobError, match=r"No space left.*name another file"):
         cache.save(tmp_path / "cache")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_cache_is_not_saved_over_a_models_files(name, tmp_path):
+    model().save_pretrained(tmp_path)
+    before = (tmp_path / name).read_bytes()
+    with pytest.raises(kvlab.InputError, match="saving would replace it"):
+        saved(tmp_path / name)
+    assert (tmp_path / name).read_bytes() == before

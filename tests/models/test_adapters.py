@@ -57,7 +57,9 @@ def test_learned_prompt_tokens_are_refused():
         kvlab.PagedCache(model.eval(), POLICY)
 
 
-def test_a_compiled_model_generates_through_a_cache():
+def test_a_compiled_model_runs_through_a_cache():
     compiled, plain = torch.compile(tiny_model(), backend="eager"), tiny_model()
     text = generate(plain, tokens(20), kvlab.PagedCache(plain, POLICY))
     assert torch.equal(generate(compiled, tokens(20), kvlab.PagedCache(compiled, POLICY)), text)
+    ours, theirs = (hf(tokens(20), **{CACHE_ARGUMENT: kvlab.PagedCache(hf, POLICY)}).logits for hf in (compiled, plain))
+    assert torch.equal(ours, theirs)
