@@ -24,14 +24,14 @@ def idle_options(settings: Settings, plan: Plan) -> list[str]:
     if not stored:
         keys = ["mode", "policy.bits", "policy.sink", "policy.recent", "policy.page_size", "policy.seal"]
         reasons |= dict.fromkeys(keys, "nothing is stored")
-    if settings.was_given("policy.seed") and not _seed_matters(plan):
+    if settings.was_given("policy.seed") and not uses_policy_seed(plan):
         reasons["policy.seed"] = "no codec here draws random numbers"
     given = [(key, why) for key in settings.given for idle, why in reasons.items() if f"{key}.".startswith(f"{idle}.")]
     return [f"{key} has no effect, as {why}." for key, why in given]
 
 
-def _seed_matters(plan: Plan) -> bool:
-    """Tried, not declared, so that it holds for a user's codec too."""
+def uses_policy_seed(plan: Plan) -> bool:
+    """Whether `policy.seed` changes what any codec decodes. Each is tried, so this holds for a user's codec too."""
     for codec, site in plan.codec_sites().items():
         x, sites = random_pages(site), [fitted(codec, replace(site, seed=seed)) for seed in (0, 1)]
         if not torch.equal(*(codec.round_trip(x, each).values for each in sites)):

@@ -62,3 +62,10 @@ def test_what_was_odd_in_a_chat_log_stays_with_the_result(tmp_path, runner):
     assert unknown.startswith("log.jsonl, line 1: The role 'asistant' is unknown")
     assert skipped.startswith("Skipped 1 conversations of log.jsonl")
     assert typed.startswith("The text has 2 curly quote(s)")
+
+
+def test_a_sweep_of_seeds_is_refused_unless_some_codec_draws_from_them():
+    with pytest.raises(kvlab.InputError, match=r"policy\.seed is swept, but no codec here draws"):
+        row_of("model=tiny", "-m", "policy.seed=0,1,2")
+    summary = kvlab.run(*QUICK, "model=tiny", "yardstick=false", "-m", "mode=m0,turboquant", "policy.seed=0,1").summary
+    assert summary["kl"].nunique() == 3
