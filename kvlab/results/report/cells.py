@@ -107,6 +107,8 @@ def order(ranking: Ranking) -> list[str]:
     facts = [f"Best first, by {MEASURES[ranking.measure]}{', then KL' * ranking.by_tasks}."] if ranking.measure else []
     if ranking.jobs["task_drop"].notna().any():
         facts.append("The drop from the unquantized model's task score (ref) is in points.")
+    if ranking.by_tasks and not ranking.perplexity:
+        facts.append("KL is along the answers, and does not compare with a KL on text.")
     return facts
 
 
