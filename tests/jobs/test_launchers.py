@@ -120,6 +120,8 @@ def test_ray_gives_the_plain_numbers_survives_a_death_and_stays_on_loopback(monk
     assert any(word.endswith("raylet") for word in commands)
     assert not any(word.endswith("dashboard.py") for word in commands)
     assert not ray.is_initialized()
+    # Loopback is open to every user of the machine, so the cluster must also ask for its owner's token.
+    assert ray._raylet.get_authentication_mode() == ray._raylet.AuthenticationMode.TOKEN
 
 
 def test_a_task_gets_its_variables_and_submitit_its_options(slurm):

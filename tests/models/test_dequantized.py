@@ -34,6 +34,15 @@ def test_fp8_blocks_load_as_the_model_with_rounded_weights(tmp_path, family, opt
     assert load_dequantized(tmp_path / "fp8", torch.bfloat16).lm_head.weight.dtype == torch.bfloat16
 
 
+def test_a_checkpoint_is_refused_if_its_plain_weights_pass_the_free_main_memory(tmp_path, monkeypatch):
+    model = tiny("llama")
+    save_fp8(model, tmp_path, {})
+    monkeypatch.setattr("kvlab.models.loading.dequantized.free_memory", lambda place: 3 * model.num_parameters())
+    assert load_dequantized(tmp_path, torch.bfloat16).num_parameters() == model.num_parameters()
+    with pytest.raises(InputError, match="dequantized whole in main memory"):
+        load_dequantized(tmp_path, torch.float32, device_map="auto")
+
+
 def test_mxfp4_experts_get_the_layout_that_transformers_gives_them(tmp_path):
     # Square, like gpt-oss's own down_proj, so that a wrong layout would have the right shape.
     model = tiny("gpt_oss", intermediate_size=64, num_local_experts=2, num_experts_per_tok=1)

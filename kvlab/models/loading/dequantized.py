@@ -1,6 +1,7 @@
 """Models whose weights are stored quantized, loaded with the plain values that those stand for."""
 
 import logging
+import math
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
@@ -24,9 +25,11 @@ from kvlab.checkpoints.quantization_config import stated_block
 from kvlab.checkpoints.schemes import INTEGERS, Plain, is_quantized_folder
 from kvlab.checkpoints.stored import Stored
 from kvlab.errors import InputError, require
+from kvlab.files.disk import size_text
 from kvlab.models.backend import Dtype
 from kvlab.models.loading.architecture import loads, skeleton
 from kvlab.models.loading.from_gguf import ROPE_FACTORS, gguf_config, gguf_layout, gguf_name
+from kvlab.models.loading.placement import free_memory
 
 log = logging.getLogger(__name__)
 
@@ -137,6 +140,12 @@ def load_dequantized(
     config = dequantized_config(source, trust_remote_code)
     empty = skeleton(config, trust_remote_code)
     weights = _weights(source, config, empty)
+    needed, free = dtype.itemsize * sum(math.prod(weight.shape) for weight in weights), free_memory("cpu")
+    require(
+        needed <= free,
+        f"{source} is dequantized whole in main memory, wherever it then runs. That takes {size_text(needed)}, and "
+        f"{size_text(free)} is free. Use a 16-bit backend.dtype, or a machine with more memory.",
+    )
     if any(weight.stored.scheme.startswith("fp8") for weight in weights):
         log.warning("%s: only the weights' FP8 rounding is modelled; engines may round activations too.", source)
     state = {}
