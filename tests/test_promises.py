@@ -35,6 +35,7 @@ from tests.test_released_files import RELEASES, model, prefix_codec
 INTENDED_BREAKS = {
     "codec.pack(_, _, recode=False)": "recode",
     "policy=mlx quantized_kv_start=5000": "quantized_kv_start",
+    "runner=plan task_samples=8": "task_samples",
 }
 
 ROOT, FILES = Path(__file__).parents[1], RELEASES[0]
