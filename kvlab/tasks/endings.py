@@ -27,3 +27,9 @@ def line_has_ended(text: str, answers: Sequence[str]) -> bool:
     lines = text.split("\n")[:-1]
     last = next(filter(str.strip, reversed(lines)), "")
     return len(lines) > max(answer.strip().count("\n") for answer in answers) and not _LEADS_ON.search(last)
+
+
+def is_other_number(text: str, answers: Sequence[str]) -> bool:
+    """Whether `text` is only a number, and has all the digits that an expected number needs without being one."""
+    text = text.strip()
+    return text.isdecimal() and all(a.isdecimal() and len(a) <= len(text) and a != text for a in answers)

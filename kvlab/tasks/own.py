@@ -13,7 +13,7 @@ from kvlab.errors import InputError, explained, require
 from kvlab.numerics.sequences import shared_length
 from kvlab.tasks.calls import Call
 from kvlab.tasks.cases import Ask, Case
-from kvlab.tasks.endings import line_has_ended, loops
+from kvlab.tasks.endings import is_other_number, line_has_ended, loops
 from kvlab.tasks.files import Conversation, Document
 from kvlab.tasks.framing import SPARE, Framing
 from kvlab.tasks.judges import AnswerJudge, TurnJudge, json_value, same_calls
@@ -83,9 +83,15 @@ class OwnCases:
         return context, asks
 
     def _is_over(self, judge: AnswerJudge, question: Question, opened: bool, output: str, tokens: int) -> bool:
-        """Without a chat template no stop token need follow the answer, so the reply ends with its line."""
-        text = self._reader.answer_so_far(output, opened)
-        return judge.is_final(text) or (self._framing.template is None and line_has_ended(text, question.answers))
+        """Without a chat template no stop token need follow the answer, so the reply ends with its line.
+
+        A user's limit that ends such a reply inside a wrong number has not cut it off, as that number is its answer.
+        """
+        text, answers = self._reader.answer_so_far(output, opened), question.answers
+        if judge.is_final(text):
+            return True
+        answered = tokens == self._framing.new_tokens and is_other_number(text, answers)
+        return self._framing.template is None and (answered or line_has_ended(text, answers))
 
     def _replay(self, conversation: Conversation) -> tuple[tuple[int, ...], list[Ask]]:
         template = self._framing.template

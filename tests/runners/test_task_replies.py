@@ -77,9 +77,9 @@ def test_a_reply_has_as_long_as_the_unquantized_model_needs(run, monkeypatch):
 
 def test_a_users_limit_cuts_off_only_a_reply_whose_score_is_open(run):
     right = " 4831\nx"
-    pairs = (right, " 7305\n4831"), (right, "4831 a"), (right, "  4831"), ("It is 4831", right)
+    pairs = (right, " 7305\n4831"), (right, "4831 a"), (right, "  4831"), ("It is 4831", right), (" 10000", " 48310")
     table = run(asked(*pairs), "tasks.new_tokens=6", "tasks.chat_template=false").tasks
-    assert table["cut_off"].tolist() == [False, False, True, True]
+    assert table["cut_off"].tolist() == [False, False, True, True, False]
     assert table["score"].tolist()[:2] == [0, 1]
 
 
@@ -100,6 +100,8 @@ def test_a_turn_is_kept_if_its_calls_are_the_logs_or_the_unquantized_models(run)
     assert results.summary.loc[0, columns].tolist() == pytest.approx([1 / 2, 1 / 2, 0, 2 / 4, 2 / 3, 1 / 3])
     report = report_html(results.rankings, results.failures, [])
     assert report.index("The tool calls that a policy changed") < report.index("<mark>refund") < report.index("<h2>")
+    printed = repr(results)
+    assert printed.index(f"policy: {wrong.removesuffix('<eos>')}") < printed.index("Answers found")
 
 
 @pytest.mark.parametrize("reply", [None, "Yes."], ids=["a model that never calls", "plain text"])
