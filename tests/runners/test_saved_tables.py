@@ -1,9 +1,14 @@
 from pathlib import Path
 
 import pytest
-from safetensors.torch import save_file
+import torch
+from safetensors.torch import load_file, save_file
 
 import kvlab
+from kvlab.cache.tables import save_policy
+from kvlab.models.identity import identify
+from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
+from tests.models.oracle import tokens
 
 POLICY = ("mode=m4", "mode.basis=svd_shared", "policy.page_size=16")
 RUN = ("model=tiny", "data.window=64", "data.windows=1", "measures=[pages]")
@@ -29,3 +34,25 @@ def test_another_tools_file_is_not_taken_for_tables(tmp_path):
     save_file({}, tmp_path / "other.safetensors", {"format_version": "1"})
     with pytest.raises(kvlab.InputError, match="not a file of tables"):
         kvlab.run(*RUN, *POLICY, f"policy.tables={tmp_path / 'other.safetensors'}")
+
+
+def test_a_job_notices_an_edit_of_the_models_config(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KVLAB_CACHE", "cache")
+    for part in (hf := tiny_model(), tiny_tokenizer()):
+        part.save_pretrained("model")
+    plan = kvlab.PagedCache(hf, list(POLICY), calibration=tokens(64)).plan
+    save_policy(plan, Path("policy.yaml"), "", "", identify(hf))
+    run = "model=hf", "model.name=model", *RUN[1:]
+    saved, fitting = ("policy=file", "policy.path=policy.yaml"), (*POLICY, "calibration.windows=1", "out=fitted")
+    kvlab.run(*run, *fitting)
+    hf.config.use_cache = False
+    hf.config.save_pretrained("model")
+    assert kvlab.run(*run, *saved).summary.loc[0, "table_bytes"] > 0
+    hf.config.use_cache, hf.config.rope_parameters["rope_theta"] = True, 5e5
+    hf.config.save_pretrained("model")
+    with pytest.raises(kvlab.InputError, match="another model: rope_parameters"):
+        kvlab.run(*run, *saved)
+    kvlab.run(*run, *fitting)
+    first, second = (load_file(path) for path in Path("cache/tables").iterdir())
+    assert any(not torch.equal(first[name], second[name]) for name in first)
