@@ -27,10 +27,8 @@ class PrefixCodec:
     def __init__(self, packer: Packer, config: Any, devices: dict[int, torch.device], model: Any = None) -> None:
         """`model` is None where only its files were given."""
         self.packer, self._config, self._devices, self._model = packer, config, devices, model
-        self._media, self._mrope = (
-            torch.tensor(sorted(media_tokens(config)), dtype=torch.long),
-            has_mrope(config, model),
-        )
+        self._media = torch.tensor(sorted(media_tokens(config)), dtype=torch.long)
+        self._mrope = has_mrope(config, model)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: Any) -> Self:
