@@ -16,6 +16,7 @@ from kvlab.files.disk import run_name
 from kvlab.files.yaml import read_yaml
 from kvlab.jobs.job import Job
 from kvlab.measure.context import Context, Shared
+from kvlab.measure.remarks import uses_policy_seed
 from kvlab.measure.seeds import uses_calibration_seed
 from kvlab.options import convert
 from kvlab.policies.plan import make_plan
@@ -90,6 +91,8 @@ def expand(composer: Composer, arguments: Sequence[str], multirun: bool, shared:
             name, settings, varying = points[index]
             points[index] = name, [each for each in settings if not each.key.startswith(key)], varying
             made[index] = job_of(*points[index])
+    if len({job.settings.policy.seed for job in made if job.settings.was_given("policy.seed")}) > 1:
+        _check_seeds(made, shared or Shared())
     if experiments:
         _check_experiment(options("experiment")[experiments[0][0].value], first, made)
     jobs: dict[str, Job] = {}
@@ -102,6 +105,16 @@ def expand(composer: Composer, arguments: Sequence[str], multirun: bool, shared:
         if kept.metadata.label != job.metadata.label:
             log.warning("'%s' is the same job as '%s', so it gets no row.", job.metadata.label, kept.metadata.label)
     return list(jobs.values())
+
+
+def _check_seeds(jobs: Sequence[Job], shared: Shared) -> None:
+    """Refuse a sweep of `policy.seed` that would give one result several times, as if from independent runs."""
+    contexts = (Context(job.settings, shared) for job in jobs if "policy" in job.runner.uses)
+    require(
+        any(uses_policy_seed(make_plan(context.policy, context.planned_layout)) for context in contexts),
+        "policy.seed is swept, but no codec here draws its numbers from site.seed, so every seed would give the same "
+        "result. Remove it.",
+    )
 
 
 def _check_experiment(path: Path, typed: Sequence[Setting], jobs: Sequence[Job]) -> None:

@@ -12,7 +12,8 @@ from kvlab.search.steps import find_step
 
 _FIRST_STEP, _ROUGH_SAMPLES = 0.5, 3
 # For a budget: the share kept back for other text, how it moves with the step, and how near to it is near enough.
-BUDGETS = {"bits": (0.02, -1.0, 0.02), "kl": (0.1, 1.7, 0.1), "task_drop": (DROP_MARGIN, 1.7, 0.3)}
+# With the 3% by which a variable rate may pass its bits, other text may take 8% more, as in a search.
+BUDGETS = {"bits": (0.05, -1.0, 0.02), "kl": (0.1, 1.7, 0.1), "task_drop": (DROP_MARGIN, 1.7, 0.3)}
 
 
 def fit_to_budget(

@@ -8,6 +8,7 @@ import pandas as pd
 
 from kvlab.cache.accounting import Ledger
 from kvlab.cache.tables import save_policy
+from kvlab.data.overlap import passage_hashes
 from kvlab.errors import InputError
 from kvlab.measure.calibration import ready_to_evict
 from kvlab.measure.context import Context
@@ -66,6 +67,7 @@ class Scorer:
             context.model_hash,
             context.calibration_corpus.text_hash,
             identify(context.settings.model) if plan.tables else None,
+            passages=passage_hashes(context.calibration_corpus),
         )
         first = Outcome(
             {**found.summary, "remarks": [*found.summary["remarks"], *said]},

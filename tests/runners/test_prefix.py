@@ -30,7 +30,7 @@ def test_the_figures_are_those_of_the_written_codec_beside_its_rivals(tmp_path):
         kls.append(float((log_p.exp() * (log_p - log_q)).sum(-1).mean()))
     own = rows.loc["own"]
     assert own[["bits_per_value", "kl"]].tolist() == pytest.approx([sum(sizes) / 2, sum(kls) / 2], rel=0.01)
-    assert 1.9 < own["predicted_bits"] <= 2
+    assert 0.98 * 1.9 <= own["predicted_bits"] <= 1.9
     assert (own["task_answers"], own["budget_met"]) == (12, True)
     rivals = rows.drop("own").rename(lambda label: label.partition(" (")[0].rpartition("=")[2])
     with_ids = 32 / (sum(x.numel() for x in held(exact)) / 159)
@@ -46,12 +46,17 @@ def test_the_figures_are_those_of_the_written_codec_beside_its_rivals(tmp_path):
 
 def test_a_budget_of_kl_is_about_met_on_a_sliding_model_and_only_force_replaces_the_codec(tmp_path):
     options = ("prefix.kl=0.01", "prefix.task_samples=0", "prefix.presets=[]", "calibration.mix=false")
-    own = kvlab.run(*SMALL, "model.family=gemma3", *options, f"out={tmp_path}").summary.dropna(subset="budget_met")
+    first = *SMALL, "model.family=gemma3", *options, f"out={tmp_path}"
+    with suppress(kvlab.JobError):  # so little text may miss the budget
+        kvlab.run(*first)
+    own = kvlab.load(tmp_path).summary.dropna(subset="budget_met")
+    assert own["budget_met"].item() == (own["kl"].item() <= 0.01) == own["shortfall"].isna().item()
     assert own["kl"].item() == pytest.approx(0.01, rel=0.6)
     assert "One transform across all layers is left out" in own["remarks"].item()
 
     codec = (tmp_path / "prefix.safetensors").read_bytes()
-    kvlab.run(*SMALL, "model.family=gemma3", *options, f"out={tmp_path}")  # the same job is no second fit
+    with suppress(kvlab.JobError):
+        kvlab.run(*first)  # the same job is no second fit
     second = (
         *SMALL,
         "prefix.kl=0.1",
