@@ -122,18 +122,19 @@ def atomic(path: Path, tidy: bool = True, private: bool = False) -> Iterator[Pat
     """Yield a hidden path at which to make a file or folder; it takes the place of `path` once the block ends.
 
     `tidy` first clears the drafts that kills left beside it, which takes a listing of the folder. With `private`
-    the result is its owner's alone, as all that holds text or token ids must be. The draft always is: it lies in a
-    closed folder, so it does not matter which mode the library that writes it chooses.
+    the result is its owner's alone, as all that holds text or token ids must be. Its draft then lies in a closed
+    folder, so it does not matter which mode the library that writes it chooses.
     """
     require_replaceable(path)
-    closed, old = draft_path(path), draft_path(path)
-    draft = closed / path.name
+    hidden, old = draft_path(path), draft_path(path)
+    draft = hidden / path.name if private else hidden
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             if tidy:
                 remove_abandoned(path.parent)
-            closed.mkdir(mode=0o700)
+            if private:
+                hidden.mkdir(mode=0o700)
             yield draft
             require(draft.is_dir() or not path.is_dir(), f"Could not write {path}, which is a folder. Name a file.")
             if private:
@@ -149,7 +150,7 @@ def atomic(path: Path, tidy: bool = True, private: bool = False) -> Iterator[Pat
                 raise
             remove(old)
     finally:
-        remove(closed)
+        remove(hidden)
 
 
 def hash_file(path: Path) -> str:

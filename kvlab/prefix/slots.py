@@ -1,6 +1,13 @@
 """The files that llama-server writes for a slot, with flash attention on and an unquantized cache.
 
-docs/reference/slots.md lists their fields.
+    header   u32 magic, u32 version, u32 count of words in the next part
+    tokens   i32 ids, either plain or wrapped: -1, 1, their count, the ids, a count of media
+    streams  u32 count; for each a u32 count of cells, and the next two parts unless that is 0
+    cells    for each an i32 position, u32 1 and an i32 sequence
+    layers   u32 transposed, u32 count, and in version 4 two u32 sizes of rotations; then all keys and all values,
+             each layer as an i32 type, a u64 size of a row, and the rows
+
+Numbers are little-endian.
 """
 
 import io

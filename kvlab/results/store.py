@@ -1,6 +1,7 @@
 """A result folder: each job lands whole in `jobs/JOB/`, and the top-level tables are rebuilt from those folders."""
 
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -151,6 +152,7 @@ def _row(path: Path, columns: Sequence[str] | None = None) -> dict[str, Any]:
 
 
 def _peek(folder: Path) -> dict[str, Any]:
+    require(os.access(folder, os.R_OK | os.X_OK), f"{folder} is another user's job. Choose an out= of your own.")
     require(
         (folder / "summary.parquet").exists(),
         f"{folder} has no summary.parquet, so it is not kvlab's job. Choose another out=, or move it away.",

@@ -23,11 +23,11 @@ def open_umask():
 
 
 @pytest.mark.parametrize(("private", "modes"), [(True, [0o600, 0o700, 0o600]), (False, [0o666, 0o777, 0o666])])
-def test_a_draft_is_never_open_to_others_and_a_private_file_stays_closed(private, modes, tmp_path, open_umask):
+def test_a_private_file_or_folder_is_closed_to_others_from_its_first_byte(private, modes, tmp_path, open_umask):
     tmp_path.chmod(0o755)
     with atomic(tmp_path / "file", private=private) as draft:
         draft.write_text("secret")
-        assert draft.parent.stat().st_mode & 0o777 == 0o700
+        assert draft.parent.stat().st_mode & 0o777 == (0o700 if private else 0o755)
     with atomic(tmp_path / "folder", private=private) as draft:
         draft.mkdir()
         (draft / "inner").write_text("secret")
