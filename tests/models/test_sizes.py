@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -76,9 +75,25 @@ def test_a_config_alone_gives_the_size_of_the_released_weights(tmp_path, shape):
 def test_a_config_is_taken_as_a_folder_a_file_or_a_shape(tmp_path):
     config = tiny_config("llama").to_dict() | {"quantization_config": {"quant_method": "fp8"}}
     folder, file = sized(tmp_path, config, other=config), tmp_path / "config.json"
-    assert folder == model_sizes(ModelSource(str(file))) and folder.name == str(tmp_path)
-    for source in (ModelSource(shape=str(file)), ModelSource(str(tmp_path / "other.json"))):
-        assert model_sizes(source) == replace(folder, name=None)
+    for source in (ModelSource(str(file)), ModelSource(shape=str(file)), ModelSource(str(tmp_path / "other.json"))):
+        assert model_sizes(source) == folder
+    assert (folder.name, folder.quantization) == (None, "fp8")  # no engine could load this folder
+
+
+@pytest.mark.parametrize(
+    ("changes", "encoding", "said"),
+    [
+        ({}, "utf-8-sig", "byte order mark"),
+        ({}, "utf-16", "UTF-16"),
+        ({"quantization_config": "fp8"}, "utf-8", "Cannot read the quantization"),
+        ({"num_attention_heads": 0}, "utf-8", "a size that is 0"),
+        ({"intermediate_size": -4}, "utf-8", "negative dimension"),
+    ],
+)
+def test_a_damaged_config_is_refused_by_its_cause(tmp_path, changes, encoding, said):
+    (tmp_path / "config.json").write_text(json.dumps(tiny_config("llama").to_dict() | changes), encoding)
+    with pytest.raises(kvlab.InputError, match=said):
+        model_sizes(ModelSource(str(tmp_path)))
 
 
 def groups(**weights):

@@ -213,7 +213,7 @@ def test_mlx_is_exact_up_to_its_start_and_then_converted_whole():
     [
         ("mlx", {"bits": 7}, LLAMA, "one of"),
         ("mlx", {"quantized_kv_start": -1}, LLAMA, "from 0"),
-        ("mlx", {"evict": "knorm"}, LLAMA, "quantized_kv_start=0"),
+        ("mlx", {"evict": "knorm", "quantized_kv_start": 8}, LLAMA, "quantized_kv_start=0"),
         ("mlx", {}, PHI, "groups of 64"),
         ("mlx", {}, DENSE, "latent"),
         ("exllamav3", {"v_bits": 9}, LLAMA, "2 to 8"),

@@ -10,6 +10,7 @@ import kvlab
 from kvlab.cli.session import run_command
 from kvlab.models.loading.tiny import tiny_config
 from kvlab.results.verdict import contexts_to_keep
+from tests.cli.test_manual import shrink
 from tests.prefix.test_slots import gguf_file
 from tests.tiny import TINY
 
@@ -131,11 +132,12 @@ def printed_command(rows):
 
 @pytest.mark.usefixtures("no_plots")
 def test_the_printed_command_measures_enough_to_settle_the_next_option(plan, monkeypatch):
-    words = "model=tiny", *FP8, "plan.context=4400", "plan.kl=1", "plan.memory_gb=5", "plan.task_drop=0.5"
+    shrink("data/builtin.yaml", window=192, windows=1)
+    words = "model=tiny", *FP8, "plan.context=2400", "plan.kl=1", "plan.memory_gb=4.5", "plan.task_drop=0.5"
     command = printed_command(plan(*words, "plan.measure=[kl,tasks]", "data.window=64", "plan.task_samples=1"))
     rows = plan(*command[1:])
     fp8, jobs = rows.loc["vLLM fp8"], kvlab.load(rows.attrs["folder"]).summary
-    assert (fp8["kl_length"], fp8["task_length"]) == (1100, 1100)
+    assert (fp8["kl_length"], fp8["task_length"]) == (600, 600)
     assert jobs["task_contexts"].max() == 2 * contexts_to_keep(0.5)
     # The tiny model finds no lookup, so more of them would settle nothing.
     assert (fp8["verdict"], fp8["recommended"]) == ("unsettled", False) and "scores only 0.0%" in fp8["evidence"]
@@ -145,7 +147,7 @@ def test_the_printed_command_measures_enough_to_settle_the_next_option(plan, mon
     answered = plan(*command[1:])
     again = plan(*words, f"plan.results={answered.attrs['folder']}")
     assert answered["recommended"]["vLLM fp8"] and again["recommended"]["vLLM fp8"]
-    assert "Tasks at 1,100 tokens" in again.attrs["text"]
+    assert "Tasks at 600 tokens" in again.attrs["text"]
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,19 @@ def shipped_shape(source: ModelSource) -> str | None:
 def sizing_config(source: ModelSource) -> Any:
     """A config that is good for sizes. A shipped shape needs no download, and any scheme of weights will do."""
     shape = shipped_shape(source)
-    return shaped.shape_config(shape) if shape else source.config(any_scheme=True)
+    if shape:
+        return shaped.shape_config(shape)
+    local = user_path(source.name) if source.name else None
+    if local and (file := local / "config.json" if local.is_dir() else local).suffix == ".json" and file.is_file():
+        read_scheme(file)  # for its message, which says where a damaged file goes wrong
+        require(
+            file.read_bytes().lstrip().startswith(b"{") and b"\0" not in file.read_bytes(),
+            f"{file} has a byte order mark or is in UTF-16, and no engine reads that. Save it as plain UTF-8.",
+        )
+    try:
+        return source.config(any_scheme=True)
+    except (ZeroDivisionError, TypeError) as error:
+        raise InputError(f"The config of {source.label} has a size that is 0 or no number ({error}).") from error
 
 
 def model_sizes(source: ModelSource) -> ModelSizes:
@@ -123,12 +135,11 @@ def model_sizes(source: ModelSource) -> ModelSizes:
         return replace(sizes, name=str(path.resolve())).as_gguf(path)
     file = path if path.is_file() else path / "config.json"
     sizes, folder = replace(sizes, scheme=read_scheme(file)), file.parent
-    if file.name != "config.json":  # no engine loads it under this name, and the weights beside it may be another's
+    # The weights beside a config of another name may be another model's.
+    if local and not (file.name == "config.json" and any(each.exists() for each in weight_files(folder))):
         return _without_files(replace(sizes, name=None), config, source)
     if local:
         sizes = replace(sizes, name=str(folder.resolve()))
-        if not any(each.exists() for each in weight_files(folder)):
-            return _without_files(sizes, config, source)
     tensors = [raw for raw in _tensors(source, folder) if not DRAFT.search(raw.name)]
     if any(map(_is_wide, tensors)):
         sizes = replace(sizes, weights_from="the checkpoint's tensors, with its float32 matrices cast to 16 bits")
@@ -197,16 +208,22 @@ def _from_config(config: Any, source: ModelSource) -> ModelSizes:
 
 def _without_files(sizes: ModelSizes, config: Any, source: ModelSource) -> ModelSizes:
     """With the weights that the config's model would have, its image encoder included."""
+    fix = (
+        "Give model.name the checkpoint's hub id, of which only the headers are fetched, or a folder with its weights."
+    )
     require(
         sizes.scheme is None or sizes.scheme.bits,
-        f"The config of {source.label} does not tell the size of its {sizes.quantization} weights. Give model.name "
-        "the checkpoint's hub id, of which only the headers are fetched, or a folder that holds its weights.",
+        f"The config of {source.label} does not tell the size of its {sizes.quantization} weights. {fix}",
     )
-    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and sizes.has_encoder:
-        with torch.device("meta"):
-            model = AutoModelForImageTextToText.from_config(config)
-    else:
-        model = skeleton(config, source.trust_remote_code)
+    try:
+        if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and sizes.has_encoder:
+            with torch.device("meta"):
+                model = AutoModelForImageTextToText.from_config(config)
+        else:
+            model = skeleton(config, source.trust_remote_code)
+    except (ImportError, RuntimeError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"transformers cannot build {source.label} from its config: {cause} {fix}") from error
     how = f"as {sizes.quantization}" if sizes.scheme else "at 16 bits"
     return replace(sizes, weight_bytes=config_weight_bytes(model, sizes.scheme), weights_from=f"the config, {how}")
 
