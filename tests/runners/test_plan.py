@@ -131,7 +131,8 @@ def printed_command(rows):
 
 
 @pytest.mark.usefixtures("no_plots")
-def test_the_printed_command_measures_enough_to_settle_the_next_option(plan, monkeypatch):
+def test_the_printed_command_measures_enough_to_settle_the_next_option(plan, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     shrink("data/builtin.yaml", window=192, windows=1)
     words = "model=tiny", *FP8, "plan.context=2400", "plan.kl=1", "plan.memory_gb=4.5", "plan.task_drop=0.5"
     command = printed_command(plan(*words, "plan.measure=[kl,tasks]", "data.window=64", "plan.task_samples=1"))
