@@ -15,7 +15,7 @@ RUNNER_FILES = {
     "bench": ("bench.parquet", "bench_ratios.parquet", "bench.png"),
     "explain": ("explain.parquet",),
     "generate": ("generations.parquet",),
-    "plan": ("plan.parquet", "tasks.parquet"),
+    "plan": ("plan.parquet", "not_offered.parquet", "tasks.parquet"),
     "prefix": ("prefixes.parquet", "tasks.parquet", "prefix.safetensors"),
     "retrieval": ("retrieval.parquet", "tasks.parquet"),
     "search": ("search.parquet", "tasks.parquet", "policy.yaml", "policy.safetensors"),
