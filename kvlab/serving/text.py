@@ -32,6 +32,8 @@ def answer_text(candidates: Sequence[Candidate], best: Candidate | None, limits:
 def measuring_text(candidate: Candidate, command: str) -> str:
     evidence, held = candidate.evidence, count(candidate.server.sequences, "sequence")
     known = f" {evidence.text}" * bool(evidence.findings)
+    if (scheme := candidate.server.model.scheme) and not scheme.loads:
+        return f"{candidate.name} would hold {held}, but kvlab cannot load {scheme.method} weights to measure its loss."
     how = "To measure it"
     if evidence.needs_own_questions:
         how = f"Measure it on questions of {evidence.limits.shortest:,} tokens or more, and add their plan.results"

@@ -125,6 +125,15 @@ def test_a_figure_is_that_of_this_model_and_option_on_this_card(plan, tmp_path):
     assert "holds no job" in plan("model=tiny", *FP8, f"plan.results={tmp_path}").attrs["text"]
 
 
+@pytest.mark.usefixtures("no_plots")
+@pytest.mark.parametrize(("method", "loads"), [("fp8", True), ("awq", False)])
+def test_no_command_is_given_for_weights_that_kvlab_cannot_load(plan, tmp_path, method, loads):
+    config = tiny_config("llama").to_dict() | {"quantization_config": {"quant_method": method, "bits": 4}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    text = plan("model=hf", f"model.name={tmp_path}/config.json", *FP8, "plan.memory_gb=5").attrs["text"]
+    assert ("python -m kvlab" in text, f"cannot load {method} weights" in text) == (loads, not loads)
+
+
 def printed_command(rows):
     (line,) = (line for line in rows.attrs["text"].splitlines() if "python -m kvlab" in line)
     return shlex.split(line)[3:]

@@ -18,6 +18,7 @@ _SKIP_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_mod
 _CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")
 # Keys under which layers differ in their format, so that the config's one rate does not give their size.
 _MIXED_KEYS = ("dynamic", "modules_in_block_to_quantize", "quantized_layers")
+_LOADED = ("fp8", "fbgemm_fp8", "mxfp4", "mxfp8", "modelopt", "modelopt_mxfp8")
 _ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)$")
 
 
@@ -30,6 +31,7 @@ class Scheme:
     block: int = 1  # channels that share a scale, and that tensor parallelism must keep on one card
     declares_cache: bool = False  # an engine's `auto` is then a quantized cache
     skipped: tuple[str, ...] = ()  # patterns for the modules that stay in 16 bits
+    loads: bool = False  # kvlab can run these weights, and so measure a cache on them
 
     def covers(self, name: str, module: nn.Module, weight: nn.Parameter) -> bool:
         """Whether this `weight` of the `module` called `name` is quantized."""
@@ -86,6 +88,7 @@ def _scheme(stated: Mapping[str, Any]) -> Scheme:
         bits=None if any(stated.get(key) for key in _MIXED_KEYS) else scheme.bits,
         declares_cache=any(str(stated.get(key)).lower() not in ("none", "auto") for key in _CACHE_KEYS),
         skipped=skipped,
+        loads=scheme.loads or scheme.method in _LOADED,
     )
 
 
@@ -125,7 +128,7 @@ def _modelopt(algorithm: str) -> Scheme:
 def _compressed(groups: list[Any]) -> Scheme:
     method, rules = "compressed-tensors", [group for group in groups if group.get("weights")]
     if not rules:
-        return Scheme(method, 16)
+        return Scheme(method, 16, loads=True)
     schemes = []
     for weights in (rule["weights"] for rule in rules):
         bits, group = int(weights["num_bits"]), int(weights.get("group_size") or 0)
@@ -133,7 +136,9 @@ def _compressed(groups: list[Any]) -> Scheme:
         grouped = Scheme(method, bits + scale / group, group) if group > 0 else None
         schemes.append(grouped or _blockwise(method, bits, weights.get("block_structure")))
     uniform = len(rules) == 1 and rules[0].get("targets", ["Linear"]) == ["Linear"]
-    return schemes[0] if uniform else Scheme(method, None, math.lcm(*(scheme.block for scheme in schemes)))
+    fp8 = all((rule["weights"].get("type"), rule["weights"]["num_bits"]) == ("float", 8) for rule in rules)
+    block = math.lcm(*(scheme.block for scheme in schemes))
+    return Scheme(method, schemes[0].bits if uniform else None, block, loads=fp8)
 
 
 def _names(pattern: str, module: str) -> bool:

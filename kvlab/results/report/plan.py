@@ -1,5 +1,6 @@
 """The table of runner=plan as people read it, and the plans' part of report.html (templates/plan.html)."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +31,7 @@ def option_columns(rows: Sequence[Row]) -> dict[str, list[str]]:
         "bits": [f"{row['bits_per_value']:.2f}" for row in rows],
         "sequences": [f"{row['sequences']:,}" for row in rows],
         "each": [size(row["sequence_bytes"]) for row in rows],
-        "KL up to": [_evidence(number(row.get("kl_high")), row.get("kl_length")) for row in rows],
+        "KL up to": [_evidence(number(row.get("kl_high", math.nan)), row.get("kl_length")) for row in rows],
         "drop up to": [_evidence(_percent(row["task_drop_high"]), row.get("task_length")) for row in rows],
         "loss": [row["loss"] for row in rows],
     }
