@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from accelerate.utils import align_module_device
+from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor
 
 from kvlab.files.disk import hash_json, remembered
@@ -80,7 +80,7 @@ def _weights(model: Any) -> Iterator[tuple[str, Tensor]]:
             continue
         tensors = {name: x for name, x in saved_tensors(part).items() if id(x) not in seen}
         seen |= {id(x): x for x in tensors.values()}
-        with align_module_device(part, "cpu") if any(x.is_meta for x in tensors.values()) else nullcontext():
+        with align_module_device(part, "cpu") if has_offloaded_params(part) else nullcontext():
             for name in tensors:
                 weight, full_name = getattr(part, name).data, f"{path}.{name}".lstrip(".")
                 if not (weight.is_meta or _DERIVED.search(full_name)):

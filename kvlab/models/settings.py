@@ -40,7 +40,7 @@ def config_fields(config: Any) -> dict[str, dict[str, Any]]:
 
 
 def _set_fields(config: Any, without: Any = None) -> dict[str, Any]:
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, value in config.to_dict().items():
         part = vars(config).get(name)
         if name in config.sub_configs and hasattr(part, "to_dict"):
