@@ -73,18 +73,18 @@ class PagedCache(LiveCache):
     ) -> None:
         model = unwrap(model)
         super().__init__(model, _plan(model, policy, calibration), prefill, keep_decoded, attention)
-        self._filled_by: _Filler | None = None
+        self._filled_by = _Filler(model) if self.plan.tables else None
         self._just_loaded = False
         route(model)
 
     def check_model(self, thorough: bool = True) -> None:
-        """Refuse a model that has changed since it gave the tokens held. Unless `thorough`, only its adapters count."""
-        if self._filled_by is None or not self.get_seq_length():
+        """Refuse a model that changed after it gave the tokens or tables. Unless `thorough`, only adapters count."""
+        if self._filled_by is None or not (self.get_seq_length() or self.plan.tables):
             self._filled_by = _Filler(self.owner)
             return
         require(
             self._filled_by.is_unchanged(self.owner, thorough or self._just_loaded),
-            "The tokens in this cache came from another model: its weights, adapters or settings have changed since. "
+            "The contents of this cache came from another model: its weights, adapters or settings have changed since. "
             "Undo the change, or use a new cache.",
         )
         self._just_loaded = False
@@ -145,7 +145,7 @@ def apply(
 
 
 class _Filler:
-    """The state of a model at the time when it began to fill a cache."""
+    """The state of a model at the time when it gave a cache its tables or its first tokens."""
 
     def __init__(self, model: Any) -> None:
         self._layers = adapter_layers(model)

@@ -18,6 +18,7 @@ from kvlab.models.choosing import choose_kept
 from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.generating import watch_generate
 from kvlab.models.hooks import Counter, HybridCounter, ReaderCache, hooked, text_configs
+from kvlab.models.identity import state_hash
 from kvlab.models.paged import LiveCache, Prefill, check_prefill
 from kvlab.models.positions import RopeSwitch, give_shifts, has_shifts, shows_images, take_shifts
 from kvlab.policies.plan import Plan
@@ -29,6 +30,7 @@ _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 class _Router:
     def __init__(self, model: Any) -> None:
         self.applied: tuple[Plan, Prefill, bool, Attention] | None = None
+        self.tables_state: str | None = None  # the `state_hash` that the tables of `applied` belong to
         self.longest = 0  # the longest sequence so far under `applied`
         self._names = list(inspect.signature(model.forward).parameters)
         self._configs = text_configs(model)
@@ -132,6 +134,11 @@ class _Router:
     def _new_cache(self, model: Any, foreign: Any, inputs: dict[str, Any]) -> ReaderCache:
         assert self.applied is not None
         plan, prefill, keep_decoded, attention = self.applied
+        require(
+            self.tables_state is None or self.tables_state == state_hash(model),
+            "The policy's tables belong to another model: its weights, adapters or settings have changed since "
+            "kvlab.apply began. Change the model first, and then enter the block.",
+        )
         if foreign is not None:
             require(
                 type(foreign).__name__ == "DynamicCache" and foreign.get_seq_length() == 0 and foreign not in _replaced,
@@ -204,6 +211,7 @@ def applied(
     require(router.applied is None, "A policy is already applied to this model. Leave that block first.")
     check_prefill(prefill)
     router.applied, router.longest = (plan, prefill, keep_decoded, resolved(attention)), 0
+    router.tables_state = state_hash(model) if plan.tables else None
     guard = model.base_model.register_forward_pre_hook(router.refuse_bypass)
     try:
         yield

@@ -63,3 +63,14 @@ def test_a_compiled_model_runs_through_a_cache():
     assert torch.equal(generate(compiled, tokens(20), kvlab.PagedCache(compiled, POLICY)), text)
     ours, theirs = (hf(tokens(20), **{CACHE_ARGUMENT: kvlab.PagedCache(hf, POLICY)}).logits for hf in (compiled, plain))
     assert torch.equal(ours, theirs)
+
+
+def test_tables_that_are_in_use_refuse_a_switch_of_adapter():
+    model, options = with_adapters(tiny_model()), {"policy": "mode=fp8_per_head", "calibration": tokens(64)}
+    cache = kvlab.PagedCache(model, **options)
+    with kvlab.apply(model, **options):
+        model.set_adapter("other")
+        with pytest.raises(kvlab.InputError, match="tables belong to another model"):
+            model(tokens(20))
+    with pytest.raises(kvlab.InputError, match="another model"):
+        generate(model, tokens(20), cache)
