@@ -34,8 +34,8 @@ from tests.test_released_files import RELEASES, model, prefix_codec
 # The promises that were broken on purpose, as the tests below spell them, each with its name in CHANGELOG.md.
 INTENDED_BREAKS = {
     "codec.pack(_, _, recode=False)": "recode",
-    "policy=mlx quantized_kv_start=5000": "quantized_kv_start",
-    "runner=plan task_samples=8": "task_samples",
+    "policy=mlx quantized_kv_start=5000": "policy.quantized_kv_start",
+    "runner=plan task_samples=8": "plan.task_samples",
 }
 
 ROOT, FILES = Path(__file__).parents[1], RELEASES[0]
@@ -44,12 +44,12 @@ MODEL = f"model=hf model.name={FILES / 'models/llama'}"
 TEXT = f"{MODEL} data=file data.path={FILES / 'text.txt'} data.window=64 data.windows=1"
 FIT = f"{TEXT} calibration.windows=2"
 RUNS = {
-    "evaluate": f"{TEXT} policy.page_size=16",
+    "evaluate": f"{TEXT} policy.page_size=16 yardstick=false",
     "tasks": f"{MODEL} tasks.path={FILES / 'chat.jsonl'} tasks.new_tokens=2 policy.page_size=16",
     "retrieval": f"{MODEL} retrieval.tasks=[passkey] retrieval.lengths=[256] retrieval.depths=[0.5]",
     "generate": f"{TEXT} generate.new_tokens=2 policy.page_size=16",
     "search": f"{FIT} search.bits=9 search.space=vllm search.presets=[] search.check_tasks=false",
-    "prefix": f"{FIT} prefix.kl=0.1 prefix.task_samples=1 prefix.rivals=false",
+    "prefix": f"{FIT} prefix.bits=4 prefix.task_samples=1 prefix.rivals=false",
     "plan": "model=llama3_8b plan.engines=[vllm]",
     "weights": f"{TEXT} weights.reference={FILES / 'models/llama'}",
     "shortlist": f"{TEXT} data.window=160",
@@ -171,5 +171,5 @@ def test_the_changelog_has_this_version_and_names_every_intended_break():
     changelog = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
     assert re.search(r"^## (\S+)", changelog, re.MULTILINE)[1] == kvlab.__version__
     for promise, name in INTENDED_BREAKS.items():
-        assert name in promise
+        assert name.rpartition(".")[2] in promise
         assert re.search(rf"`[^`\n]*\b{re.escape(name)}\b[^`\n]*`", changelog), promise
