@@ -19,6 +19,7 @@ from kvlab.errors import InputError, explained, require
 
 _FEWEST_VALUES = 4096  # so that a mean squared error is known to about 2%
 _SLACK = 0.8  # of an error, for that and for a codec that rounds at random
+_REPEATS = 8  # equal results in a row, before a codec is taken not to draw at random
 _SEED = 0x6B76  # not one from which a codec would draw noise of its own
 _STATE = (
     "Keep all that decode needs in the parts or tables, not in a global, on the class, on the codec or on a tensor."
@@ -54,9 +55,10 @@ def audit_layers(places: Sequence[tuple[Codec, Site]]) -> None:
         with suppress(Exception):  # a fit may need more or other data than this
             probes += _counted_codecs(*place)
     first, second, _ = ([_try_pages(codec, site, seed) for codec, site in probes] for seed in (_SEED, _SEED, _SEED + 1))
-    for (codec, site), before, in_order in reversed(list(zip(probes, first, second, strict=True))):
-        if before is None or in_order is None:  # `audit`, or the job itself, reports why it cannot code these pages
-            continue
+    # `audit`, or the job itself, reports why a codec cannot code these pages.
+    tried = [(*probe, a, b) for probe, a, b in zip(probes, first, second, strict=True) if a and b]
+    drawing = {type(codec) for codec, _, before, in_order in tried if not before.matches(in_order)}
+    for codec, site, _, in_order in reversed(tried):
         fault = (
             f"for kind {site.kind} of layer {site.layer} depends on which layers or pages were coded before, so a "
             f"live cache would not give what one pass does. {_STATE}"
@@ -68,8 +70,7 @@ def audit_layers(places: Sequence[tuple[Codec, Site]]) -> None:
             except Exception as error:
                 raise InputError(f"decoding the parts alone {fault}") from error
             require(_close(alone, in_order.decoded), f"decoding the parts alone {fault}")
-            if before.matches(in_order):  # it does not round at random
-                require(in_order.matches(_try_pages(codec, site, _SEED)), f"the round trip {fault}")
+            require(type(codec) in drawing or not _has_changed(codec, site, in_order), f"the round trip {fault}")
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,14 @@ def _try_pages(codec: Codec, site: Site, seed: int) -> _Trial | None:
         with same_draws(site):
             return _Trial(copies, codec.decode(parts, site).clone(), measured)
     return None
+
+
+def _has_changed(codec: Codec, site: Site, earlier: _Trial) -> bool:
+    """Whether the same pages keep giving one other result. A random draw or a counter gives several."""
+    now = _try_pages(codec, site, _SEED)
+    if now is None or earlier.matches(now):
+        return now is None
+    return all(now.matches(_try_pages(codec, site, _SEED)) for _ in range(_REPEATS))
 
 
 def _counted_codecs(codec: Codec, site: Site) -> Iterator[tuple[Codec, Site]]:

@@ -1,9 +1,11 @@
 """A codec that passes one layer's values to another outside its parts is refused wherever it would be measured."""
 
+import itertools
 import random
 from dataclasses import dataclass
 
 import pytest
+import torch
 
 import kvlab
 from kvlab.models.loading.tiny import tiny_model
@@ -80,9 +82,39 @@ class OnlyInLayerTwo(InAGlobal):
         return (site.kind, 0) if site.layer == 2 else None
 
 
+class FreesTheLayerBefore(InAGlobal):
+    def decode(self, parts, site):
+        decoded = super().decode(parts, site)
+        self.seen.pop(self.source(site), None)
+        return decoded
+
+
 class DrawsFromPython(Int8):
     def encode(self, x, site):
         return super().encode(x + 0.001 * random.random(), site)
+
+
+class DrawsOneOfTwo(Int8):
+    """Equal draws in two passes are common, and are no sign that it draws nothing."""
+
+    draws = random.Random(0)
+
+    def draw(self):
+        return self.draws.randrange(2)
+
+    def encode(self, x, site):
+        shift = torch.full((*x.shape[:2], 1, 1), self.draw(), dtype=torch.uint8)
+        return super().encode(x + shift / 100, site) | {"shift": shift}
+
+    def decode(self, parts, site):
+        return super().decode(parts, site) - parts["shift"] / 100
+
+
+class CountsToFour(DrawsOneOfTwo):
+    calls = itertools.count()
+
+    def draw(self):
+        return next(self.calls) % 4
 
 
 class MemoisesByLayer(Int8):
@@ -98,7 +130,7 @@ def model():
     return tiny_model()
 
 
-@pytest.mark.parametrize("cheat", [*CHEATS, OnlyInLayerTwo])
+@pytest.mark.parametrize("cheat", [*CHEATS, OnlyInLayerTwo, FreesTheLayerBefore])
 def test_check_codec_refuses(cheat):
     with pytest.raises(AssertionError, match=REFUSAL):
         kvlab.check_codec(cheat())
@@ -124,7 +156,9 @@ def test_a_job_refuses(tmp_path, no_plots):
         kvlab.run(*TINY, f"mode={__name__}:InAGlobal", f"out={tmp_path}")
 
 
-@pytest.mark.parametrize("honest", [Int8, RoundsAtRandom, DrawsFromPython, MemoisesByLayer])
+@pytest.mark.parametrize(
+    "honest", [Int8, RoundsAtRandom, DrawsFromPython, DrawsOneOfTwo, CountsToFour, MemoisesByLayer]
+)
 def test_random_rounding_and_memoised_constants_pass(honest, model):
     for codec in placed(honest()):
         assert kvlab.PagedCache(model, codec).get_seq_length() == 0
