@@ -14,7 +14,7 @@ MAX_JSON_BYTES = 64 << 20  # of a JSON file, or of one line of JSONL
 _CHUNK = 1 << 14
 _SAVE_AS = "Save it as UTF-8 text (iconv -f cp1252 -t utf-8 converts a Windows file)."
 _UNPACK, _EXPORT = "Unpack it first.", "Export it as JSONL or plain text."
-_BINARY_KINDS = {
+_BINARY_KINDS: dict[bytes | tuple[bytes, ...], tuple[str, str]] = {
     b"PAR1": (
         "a Parquet file",
         "Export it as JSONL: pandas.read_parquet(FILE).to_json(OUT, orient='records', lines=True).",

@@ -122,10 +122,10 @@ class Replier:
             return ask.new_tokens
         if reference is None:
             wanted = _REPLY_CAP
-        else:
-            wanted = (
-                _run_on_length(ask, reference) if self._ended(ask, reference) or loops(reference) else len(reference)
-            )
+        elif self._ended(ask, reference) or loops(reference):
+            wanted = _run_on_length(ask, reference)
+        else:  # the unquantized model's reply was cut off
+            wanted = len(reference)
         config, prompt = self.context.config, len(case.context) + len(ask.ids)
         longest, switch = context_length(config) or prompt + wanted, RopeSwitch.of(config)
         if switch and case.longest <= switch.length:  # a longer sequence would need another cache

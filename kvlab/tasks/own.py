@@ -72,10 +72,8 @@ class OwnCases:
             context, rests = framing.split(document.context, questions)
         asks = []
         for line, question, ids in zip(document.lines, questions, rests, strict=True):
-            drafts, opened = (
-                [framing.draft(question, answer) for answer in question.answers],
-                framing.opens_reasoning(ids),
-            )
+            drafts = [framing.draft(question, answer) for answer in question.answers]
+            opened = framing.opens_reasoning(ids)
             room = self._room(len(context) + len(ids), max(map(len, drafts)), line.where)
             judge = AnswerJudge(line.answers, partial(reader.answer, opened=opened))
             is_over, answer = partial(self._is_over, judge, question, opened), " | ".join(question.answers)
@@ -118,8 +116,9 @@ class OwnCases:
             self._require_short(transcript.text, content, reasoning)
             self._check_dropped(transcript, conversation.where)
             before, written = last_reply(transcript, index)
-            # A server with no reasoning parser logs the reasoning in the content, less any mark that opened the prompt.
-            verbatim = upto[-1]["content"].strip() in written  # some templates take such reasoning out themselves
+            verbatim = upto[-1]["content"].strip() in written
+            # A server with no reasoning parser logs the reasoning `inside` the content, less any mark that opened the
+            # prompt. That is so if the template's prompt opens reasoning, or if the template takes it out itself.
             inside = not reasoning and reader.closes(content)
             inside = inside and (not verbatim or reader.opens_reasoning(template.prompt(upto[:-1], tools, True)))
             thinks = bool(reasoning) or reader.past_reasoning(content, inside) != content
@@ -156,9 +155,8 @@ class OwnCases:
         if logged.calls:
             intact = bool(same_calls(read, logged)[1])
         else:
-            text = logged.text
-            same = json_value(text, fenced=True) == json_value(read.text, fenced=True)
-            intact = read.calls is not None and bool(text) and same and word_overlap(read.text, text) == 1
+            same = json_value(logged.text, fenced=True) == json_value(read.text, fenced=True)
+            intact = read.calls is not None and bool(logged.text) and same and word_overlap(read.text, logged.text) == 1
         require(
             intact,
             f"the logged {'tool_calls' if logged.calls else 'content'} cannot be read back from what the chat template "
