@@ -1,6 +1,7 @@
 """`PrefixCodec`: a transformers cache or a llama-server slot to a few bytes, and back."""
 
 import os
+from collections import deque
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,8 +18,11 @@ from kvlab.models.loading.from_gguf import ARCHITECTURES
 from kvlab.models.loading.source import ModelSource
 from kvlab.models.media import forget_image_positions, has_mrope, media_tokens
 from kvlab.models.prefixes import make_cache, read_cache, require_origin, weights_of
+from kvlab.prefix.bases import Unpacked, find_restored
 from kvlab.prefix.codec import Base, Packer, Tables
 from kvlab.prefix.slots import read_slot, write_slot
+
+_REMEMBERED_SLOTS = 16
 
 
 class PrefixCodec:
@@ -29,6 +33,7 @@ class PrefixCodec:
         self.packer, self._config, self._devices, self._model = packer, config, devices, model
         self._media = torch.tensor(sorted(media_tokens(config)), dtype=torch.long)
         self._mrope = has_mrope(config, model)
+        self._restored = deque[bytes](maxlen=_REMEMBERED_SLOTS)  # the packings last unpacked for a server
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: Any) -> Self:
@@ -51,15 +56,14 @@ class PrefixCodec:
         """`cache`, which is left as it is, has seen just `token_ids`.
 
         `base` is an earlier packing of their start, or what `PrefixStore.get` found for them. By default it is the
-        packing that `cache` was unpacked from. Its tokens keep their codes, so their error does not build up. With
-        `recode`, each is coded once more, in fewer bytes, when it leaves the last 256.
+        packing that `cache` was unpacked from, as far as `cache` is unchanged. Its tokens keep their codes, so their
+        error does not build up. With `recode`, each is coded once more, in fewer bytes, when it leaves the last 256.
         """
         self._check_model()
         prefix = read_cache(cache, token_ids, self.packer.layers)
         self._require_text(prefix.ids)
-        hashes, earlier = getattr(cache, "kvlab_packing", (None, b""))
-        if base is None and hashes == self.packer.tables.hashes:
-            base = self.packer.shared(earlier, prefix.ids)
+        if base is None and hasattr(cache, "kvlab_unpacked"):
+            base = Unpacked(*cache.kvlab_unpacked).base_for(self.packer, prefix)
         return self.packer.pack(prefix, base, recode)
 
     def unpack(
@@ -86,7 +90,7 @@ class PrefixCodec:
             self._require_text(prefix.ids)  # files of format 1 can hold an image, but not its positions
             forget_image_positions(self._model)
         cache = make_cache(self._config, self.packer.layers, prefix, self._devices)
-        cache.kvlab_packing = self.packer.tables.hashes, bytes(data)
+        cache.kvlab_unpacked = tuple(Unpacked.record(self.packer, data, prefix))
         return cache, prefix.ids
 
     def reusable(self, ids: Tensor) -> int:
@@ -105,11 +109,14 @@ class PrefixCodec:
     def pack_slot(self, slot: bytes, base: Base = None, recode: bool = True) -> bytes:
         """Pack the contents of a file that llama-server saved.
 
-        The server may have trimmed the slot since `base` was restored, so only the tokens that they share count.
+        `base` is the packing that the slot was restored from. By default it is sought among those that `unpack_slot`
+        was last given. The server may have trimmed the slot since, so only the tokens that they share count.
         """
         self._check_model()
         prefix = read_slot(slot, self.packer.layers, self._interleaved)
         self._require_text(prefix.ids)
+        if base is None:
+            base = find_restored(self.packer, prefix, list(self._restored), bytes)
         if base is not None:
             base = self.packer.shared(base[0] if isinstance(base, tuple) else base, prefix.ids)
         return self.packer.pack(prefix, base, recode)
@@ -122,7 +129,9 @@ class PrefixCodec:
         `version` is that of the server's slot files, and `slots` is its -np, or 1 if its slots share one cache.
         """
         self._check_model()
-        return write_slot(self.packer.unpack(data, tokens), self._interleaved, version, slots)
+        slot = write_slot(self.packer.unpack(data, tokens), self._interleaved, version, slots)
+        self._restored.append(bytes(data))
+        return slot
 
     def _check_model(self) -> None:
         """A loaded model can be tuned, or given another adapter, after its codec was loaded."""

@@ -2,6 +2,7 @@
 
 import argparse
 import glob
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,9 +14,6 @@ from kvlab.files.disk import atomic, require_not_input, require_replaceable, use
 
 if TYPE_CHECKING:  # the functions import what needs torch, so that --help does not wait for it
     from kvlab.packing import PrefixCodec
-
-_COMPARED_TOKENS = 16
-_ROUNDING = 0.01  # the relative difference between two unpackings of one prefix on different machines stays below this
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -80,30 +78,14 @@ def _model_files(model: str) -> Iterator[Path]:
 
 
 def _find_base(slot: bytes, codec: "PrefixCodec", folder: Path) -> Path | None:
-    """The packing in `folder` that `slot` was restored from, if there is one.
-
-    A slot does not name it, but holds its decoded values. Equal token ids alone are not enough: the server may have
-    computed those tokens afresh, or under another adapter.
-    """
-    from kvlab.numerics.sequences import shared_length
+    """The packing in `folder` that `slot` was restored from, if there is one."""
+    from kvlab.prefix.bases import find_restored
     from kvlab.prefix.format import MAGIC
     from kvlab.prefix.slots import read_slot
 
     prefix = read_slot(slot, codec.packer.layers, interleaved=False)  # which only the keys depend on
-    candidates = []
-    for path in folder.glob("*"):
-        with suppress(InputError):  # damaged, or another codec's
-            if _magic(path) == MAGIC:
-                shared = shared_length(codec.token_ids(path.read_bytes()).numpy(), prefix.ids.numpy())
-                candidates.append((shared, path.stat().st_mtime_ns, path))
-    for shared, _, path in sorted(candidates, reverse=True):
-        if (count := min(shared, _COMPARED_TOKENS)) < 2:  # the first token is stored exactly, and so tells nothing
-            break
-        with suppress(InputError):
-            decoded = codec.packer.unpack(path.read_bytes(), count).layers[-1][1][:, 1:].float()
-            if (prefix.layers[-1][1][:, 1:count] - decoded).norm() <= _ROUNDING * decoded.norm():
-                return path
-    return None
+    packings = sorted((path for path in folder.glob("*") if _magic(path) == MAGIC), key=os.path.getmtime)
+    return find_restored(codec.packer, prefix, packings, Path.read_bytes)
 
 
 def _magic(path: Path) -> bytes:

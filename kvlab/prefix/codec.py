@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from kvlab.errors import explained, require
+from kvlab.errors import InputError, explained, require
 from kvlab.files.disk import atomic, hash_json
 from kvlab.files.tensors import checksum, read_safetensors
 from kvlab.layout import Layer
@@ -272,7 +272,10 @@ def one_sequence(token_ids: Any) -> Tensor:
         isinstance(token_ids, Tensor | np.ndarray | list | tuple | range),
         f"{wanted} a {type(token_ids).__name__}. Give the tokenizer's input_ids.",
     )
-    ids = torch.as_tensor(token_ids).cpu()
+    try:
+        ids = torch.as_tensor(token_ids).cpu()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{wanted} text or rows of different lengths. Give one prompt's input_ids.") from error
     ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
     require(ids.ndim == 1 and not (len(ids) and ids.is_floating_point()), f"{wanted} {ids.dtype} {list(ids.shape)}.")
     return ids.long()

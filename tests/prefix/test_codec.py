@@ -268,6 +268,8 @@ def test_what_cannot_be_packed_is_refused_with_the_cause():
         ((cache, IDS[:, 1:]), "has seen 130 tokens, and there are 129"),
         ((cache, IDS.float()), "whole numbers"),
         ((cache, {"input_ids": IDS}), "not a dict. Give the tokenizer's input_ids"),
+        ((cache, [[1, 2], [3]]), "rows of different lengths"),
+        ((cache, ["the", "sea"]), "not text"),
         ((cache, []), "no token_ids"),
         ((cache, IDS + 1000), "from 0 to 257"),
         ((run(hf, tokens(9, batch=2))[1], tokens(9)), "holds 2 sequences"),
