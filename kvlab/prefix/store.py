@@ -4,7 +4,7 @@ import logging
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from numbers import Real
 from typing import Any, Protocol
@@ -16,6 +16,7 @@ from kvlab.errors import InputError, require
 from kvlab.files.disk import size_text, user_path
 from kvlab.numerics.sequences import shared_length
 from kvlab.prefix.codec import Packer, one_sequence
+from kvlab.prefix.rans import Array
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 2  # SQLite's user_version. Format 1 leaves that at 0, and has no table of settings
@@ -88,16 +89,12 @@ class PrefixStore:
         The bytes hold those tokens alone. They never include the prompt's last, which the model must compute.
         """
         prompt, packer = one_sequence(token_ids), self._codec.packer
-        ids, usable = prompt[: self._codec.reusable(prompt)].numpy(), []
+        ids = prompt[: self._codec.reusable(prompt)].numpy().astype("<i4")
         with self._transaction() as database:
             rows = database.execute("SELECT id, ids, cuts FROM entries WHERE codec = ?", packer.tables.hashes[:1])
-            for number, blob, cuts in rows:
-                stored = np.frombuffer(blob, "<i4")
-                if (count := shared_length(stored, ids)) >= (packer.tables.origin.shortest if cuts else len(stored)):
-                    usable.append((count, -len(stored), number))
-            if not usable:
+            number, count = _longest_match(rows, ids, packer.tables.origin.shortest)
+            if number is None:
                 return None
-            count, _, number = max(usable)
             database.execute("UPDATE entries SET used = ? WHERE id = ?", [time.time_ns(), number])
             (data,) = database.execute("SELECT data FROM packed WHERE id = ?", [number]).fetchone()
         return packer.cut(data, count), count
@@ -134,6 +131,19 @@ class PrefixStore:
         database.execute("CREATE TABLE settings (limit_bytes REAL)")
         database.execute("INSERT INTO settings VALUES (?)", [limit])
         database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+def _longest_match(rows: Iterable[tuple[int, bytes, bool]], ids: Array, shortest: int) -> tuple[int | None, int]:
+    """The entry that can stand for most of `ids`, and how many. Of several, it is the one with the fewest tokens."""
+    best, count, length, wanted = None, 0, 0, ids.tobytes()
+    for number, blob, cuts in rows:
+        # One comparison of bytes rules out an entry that cannot win, as most cannot.
+        needed = count if len(blob) < length else count + 1
+        if needed <= len(ids) and blob.startswith(wanted[: needed * ids.itemsize]):
+            stored = np.frombuffer(blob, ids.dtype)
+            if (shared := shared_length(stored, ids)) >= (shortest if cuts else len(stored)):
+                best, count, length = number, shared, len(blob)
+    return best, count
 
 
 def _bytes(limit_gb: float) -> float:

@@ -6,6 +6,7 @@ import sqlite3
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -46,6 +47,15 @@ def test_the_prefix_that_covers_most_tokens_is_found(tmp_path):
     assert store.get([[*ids(1, 20), 257]])[1] == 20
     assert [store.get(prompt) for prompt in ([257, 257], ids(0, 1), [])] == [None] * 3
     assert kvlab.PrefixStore(tmp_path, fitted("llama", 0.0056)[1]).get(ids(0)) is None
+
+
+@pytest.mark.parametrize("lengths", list(permutations((30, 45, 60))))
+def test_the_shortest_of_equal_matches_is_found_in_any_order(tmp_path, lengths):
+    store = kvlab.PrefixStore(tmp_path, fitted()[1])
+    for length in lengths:
+        store.put(packed(0, length))
+    for length in lengths:
+        assert store.get(ids(0, length + 1)) == store.get([*ids(0, length), 257, 257]) == (packed(0, length), length)
 
 
 def test_a_prefix_that_cannot_be_cut_matches_only_whole(tmp_path):
