@@ -26,7 +26,8 @@ _WRAPPERS = re.compile(r"^((_orig_mod|base_model|model|transformer|language_mode
 # Older checkpoints store these buffers, which the model works out from its config.
 _DERIVED = re.compile(r"(inv_freq|\.masked_bias|\.(attn|attention)\.bias)$")
 _ROUNDINGS = torch.bfloat16, torch.float16
-_ROW, _STAMP_ROW = 1024, 32  # 64-bit words
+_ROW = 1024  # 64-bit words
+_STAMP_PARTS = 31
 _CPU_CHUNK, _GPU_CHUNK = 2**19, 2**26  # values that are rounded at once
 
 _digests: WeakKeyDictionary[Any, dict[tuple[str, bool], tuple[int, Digest]]] = WeakKeyDictionary()
@@ -101,7 +102,11 @@ def _digest(weight: Tensor, exact: bool = False) -> Digest:
 
 
 def _stamp(weight: Tensor) -> int:
-    return _checksum(_words(weight, _STAMP_ROW).sum(1))
+    """A checksum of the sum of a weight's parts. They are odd in number and length, so no rows or columns line up."""
+    words = _words(weight, 1).view(-1)
+    length = max((len(words) // _STAMP_PARTS - 1) | 1, 0)
+    parts, rest = words[: _STAMP_PARTS * length].view(_STAMP_PARTS, length), words[_STAMP_PARTS * length :]
+    return _checksum(torch.cat([parts.sum(0), rest]))
 
 
 def _checksum(words: Tensor) -> int:

@@ -59,6 +59,18 @@ def test_swapped_rows_and_a_negated_column_show(dtype):
     assert "embed_tokens" in refusal(identity, swapped) and "embed_tokens" in refusal(identity, negated)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_swapped_or_negated_columns_show_after_the_model_was_checked(dtype):
+    identity = stored(hf := tiny_model(dtype=dtype))
+    weight = hf.model.layers[0].self_attn.k_proj.weight.data
+    before, signs = weight.clone(), torch.tensor([1, 1, 1, -1]).repeat(weight.shape[1] // 4)
+    for changed in (before[:, [4, 1, 2, 3, 0, *range(5, weight.shape[1])]], before * signs):
+        assert not refusal(identity, hf)
+        weight.copy_(changed)
+        assert "k_proj" in refusal(identity, hf)
+        weight.copy_(before)
+
+
 def test_an_exact_identity_holds_for_one_dtype_and_every_bit():
     identity = stored(hf := tiny_model(), exact=True)
     assert not refusal(identity, tiny_model())
