@@ -118,7 +118,10 @@ class PagedCache(LiveCache):
         if "identity" in saved.about:
             require_same_model(saved.about["identity"], model, f"The cache {path}")
         else:
-            require_format_1_cache(saved.about["model"], states.get(_IDS), model, layout, f"The cache {path}")
+            complete = _IDS in states and states[_IDS].shape == saved.tensors["real"].shape
+            require_format_1_cache(
+                saved.about["model"], states[_IDS] if complete else None, model, layout, f"The cache {path}"
+            )
         plan = saved.with_tables(make_plan(saved.policy() if policy is None else _policy(model, policy), layout))
         plan, devices = _with_prompts(model, plan), layer_devices(model, layout)
         cache = cls(model, plan, saved.about["prefill"], keep_decoded=keep_decoded, attention=attention)

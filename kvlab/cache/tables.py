@@ -27,7 +27,8 @@ from kvlab.policies.registry import policy_spec
 FORMAT_VERSION = "2"
 REFIT = "Remove `tables` from the policy to fit new ones."
 # Refuses a model, given the identity that the tables hold, if any, and the hash of their model's files.
-ModelCheck = Callable[[Mapping[str, Any] | None, str], None]
+# It returns False where neither can tell.
+ModelCheck = Callable[[Mapping[str, Any] | None, str], bool]
 _CPU, _LONGEST_PROBE = torch.device("cpu"), 4096
 
 
@@ -131,9 +132,10 @@ def load_tables(plan: Plan, path: Path, model: ModelCheck | str | None, scored_h
         f"{path} is damaged: its checksum does not match, so a table is changed or missing. Copy it again. {REFIT}",
     )
     if callable(model):
-        model(json.loads(metadata.get("identity", "null")), metadata["model"])
+        checked = model(json.loads(metadata.get("identity", "null")), metadata["model"])
     else:
         require(model in (None, metadata["model"]), f"The tables in {path} were fitted on another model. {REFIT}")
+        checked = model is not None
     require(
         scored_hash != metadata["text"],
         f"The tables in {path} were fitted on the text to be scored, which would flatter the policy. Score other text.",
@@ -148,7 +150,7 @@ def load_tables(plan: Plan, path: Path, model: ModelCheck | str | None, scored_h
         plan = replace(plan, tables={key: tables[str(owners.get(key, key))] for key in _fitted_for(plan)})
         if written is None:
             _check_shapes(plan)
-        if written is None or model is None:
+        if written is None or not checked:
             _try_tables(plan)
     return plan
 

@@ -64,13 +64,16 @@ def require_format_1_layers(layers: Sequence[Layer], model: Any, what: str) -> N
 
 
 def require_format_1_cache(
-    saved: Mapping[str, Any], ids: torch.Tensor | None, model: Any, layout: Layout, what: str
+    saved: Mapping[str, Any], all_ids: torch.Tensor | None, model: Any, layout: Layout, what: str
 ) -> None:
-    """Refuse a model whose layers, RoPE settings, dtype or sample of each weight differ from a saved cache's."""
+    """Refuse a model whose layers, RoPE settings, dtype or sample of each weight differ from a saved cache's.
+
+    `all_ids` are the cache's token ids, if it knows every one.
+    """
     if has_shifts(model):
         require(
-            ids is not None and media_tokens(model.config).isdisjoint(ids.flatten().tolist()),
-            f"{what} is of format 1, which lacks the positions of the tokens after an image. Feed the prompt again.",
+            all_ids is not None and media_tokens(model.config).isdisjoint(all_ids.flatten().tolist()),
+            f"{what} may hold an image, and format 1 lacks the positions that follow one. Feed the prompt again.",
         )
     digest = hashlib.sha256()
     for weight in model.parameters():

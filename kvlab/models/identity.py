@@ -1,5 +1,6 @@
 """One identity for a model: all that decides its cache. Every stored file asks `require_same_model`."""
 
+import logging
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -9,7 +10,7 @@ import torch
 
 from kvlab.cache.tables import REFIT, load_tables
 from kvlab.checkpoints.names import ENCODER
-from kvlab.errors import InputError, require
+from kvlab.errors import require
 from kvlab.files.disk import hash_json
 from kvlab.layout import Layout
 from kvlab.models.adapters import unwrap
@@ -21,6 +22,7 @@ from kvlab.models.loading.tiny import tiny_model
 from kvlab.models.settings import config_fields, module_settings, with_defaults
 from kvlab.policies.plan import Plan
 
+log = logging.getLogger(__name__)
 Identity = dict[str, Any]  # JSON; docs/reference/formats.md describes it
 
 _OUTPUT_LAYER = re.compile(r"(lm_head|embed_out)\.")
@@ -71,19 +73,18 @@ def load_model_tables(plan: Plan, model: Any, scored_hash: str | None = None) ->
     path = plan.policy.tables
     assert path is not None
 
-    def check(identity: Mapping[str, Any] | None, files_hash: str) -> None:
+    def check(identity: Mapping[str, Any] | None, files_hash: str) -> bool:
         if identity is None:  # format 1 has only a hash of the model's files
             source = model if isinstance(model, ModelSource) else ModelSource.of(model)
             if source is None:
-                raise InputError(
-                    f"The tables in {path} know their model only by its files, and this model came from no file. "
-                    f"Load it with from_pretrained. {REFIT}"
-                )
+                log.warning("This model came from no file, so the format 1 tables %s are checked by shape alone.", path)
+                return False
             require(source.content_hash() == files_hash, f"The tables in {path} were fitted on another model. {REFIT}")
             if source is model:
-                return
+                return True
             identity = identify(source)
         require_same_model(identity, model, f"The file of tables {path}", REFIT)
+        return True
 
     return load_tables(plan, path, check, scored_hash)
 

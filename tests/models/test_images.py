@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import kvlab
+from kvlab.cache.saving import SavedCache
 from kvlab.models.configs import CACHE_ARGUMENT
-from kvlab.models.format_1 import require_format_1_cache
 from tests.models.oracle import tokens
 from tests.models.test_paged import generate
 from tests.models.test_positions import no_gradients, qwen_with_an_image  # noqa: F401
@@ -81,7 +81,16 @@ def test_a_cache_does_not_answer_for_another_image_or_drop_its_own():
     assert_goes_on(hf, cache, ids[:, :20], image)
 
 
-def test_a_cache_of_format_1_that_held_an_image_is_refused():
-    hf, ids, _ = qwen_with_an_image()
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_cache_of_format_1_that_held_an_image_is_refused(converted, tmp_path, monkeypatch):
+    """A converted cache knows only the ids of the text that came after."""
+    hf, ids, image = qwen_with_an_image()
+    cache = kvlab.PagedCache.from_cache(hf, "none", hf(ids, **image)[CACHE_ARGUMENT]) if converted else None
+    cache = filled(hf, ids, image) if cache is None else cache
+    hf(MORE, **{CACHE_ARGUMENT: cache})
+    cache.save(tmp_path / "cache")
+    saved = SavedCache.read(tmp_path / "cache")
+    saved.about["model"] = saved.about.pop("identity")
+    monkeypatch.setattr(SavedCache, "read", lambda path: saved)
     with pytest.raises(kvlab.InputError, match="lacks the positions"):
-        require_format_1_cache({}, ids, hf, kvlab.PagedCache(hf, "none").layout, "The cache")
+        kvlab.PagedCache.load(tmp_path / "cache", hf)

@@ -1,9 +1,11 @@
 """A cache or tables that were made for other tokens or other weights are never used in silence."""
 
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import kvlab
 import kvlab.live
@@ -76,9 +78,18 @@ def test_tables_with_only_a_hash_of_the_files_are_refused_once_the_weights_chang
     hf.load_state_dict(change(tiny_model()).state_dict())
     with pytest.raises(kvlab.InputError, match=r"v_proj\.weight has other values"):
         kvlab.PagedCache(hf, tmp_path / "policy.yaml")
-    hf.tiny_origin, hf.name_or_path = None, ""
-    with pytest.raises(kvlab.InputError, match="came from no file"):
-        kvlab.PagedCache(hf, tmp_path / "policy.yaml")
+
+
+def test_tables_of_format_1_open_for_a_model_that_came_from_no_file(caplog):
+    release = Path(__file__).parents[1] / "fixtures/releases/0.1.0"
+    hf, policy = AutoModelForCausalLM.from_pretrained(release / "models/llama"), release / "policies/kvquant.yaml"
+    tables = kvlab.PagedCache(hf, policy).plan.tables
+    hf.name_or_path = hf.config.name_or_path = ""
+    torch.testing.assert_close(kvlab.PagedCache(hf, policy).plan.tables, tables)
+    assert caplog.text.count("by shape alone") == 1
+    hf.config.head_dim *= 2
+    with pytest.raises(kvlab.InputError, match="another shape"):
+        kvlab.PagedCache(type(hf)(hf.config).eval(), policy)
 
 
 def test_gradients_are_fitted_on_the_mix_beside_the_given_tokens(monkeypatch):
