@@ -14,4 +14,4 @@ plan:
   measure: []        # kl, tasks or both: load the model, and measure each quantized option that fits
   task_samples: null # prompts of lookups, for plan.measure=tasks; by default enough to settle task_drop
   kl: null           # the most that the recommended option may lose; by default 0.001
-  task_drop: null    # the same for tasks; by default 0.02. Set only one, and the other need not be measured
+  task_drop: null    # the same for tasks; by default 0.02. Set only one, and the other may go unmeasured

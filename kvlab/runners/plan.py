@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import pandas as pd
 from pydantic import Field
 
-from kvlab.errors import require
+from kvlab.errors import InputError, require
 from kvlab.jobs.job import Runner
 from kvlab.measure.context import Context
 from kvlab.measure.outcome import Outcome
@@ -27,7 +27,7 @@ from kvlab.serving.evidence import Evidence, Limits, Loss
 from kvlab.serving.losses import Measured, earlier_measurements, measure
 from kvlab.serving.server import Deployment, Server
 from kvlab.serving.table import EngineName, not_offered, plan_row, servers
-from kvlab.serving.text import answer_text, measuring_text, options_text
+from kvlab.serving.text import answer_text, measuring_text, options_text, passed_over_text, remedy_text
 
 _CONTEXT, _MEMORY_GB = 8192, 16
 _BUILTIN_TOKENS = 2**16  # that the built-in text holds under any tokenizer, with room to spare
@@ -53,7 +53,7 @@ class Planner(Runner):
     measure: tuple[Loss, ...] = ()
     task_samples: Annotated[Count, Field(le=MOST_SAMPLES)] | None = None
     kl: Annotated[float, Field(ge=0)] | None = None
-    task_drop: Annotated[float, Field(gt=0, lt=1)] | None = None
+    task_drop: Annotated[float, Field(ge=0, lt=1)] | None = None
 
     def __post_init__(self) -> None:
         require(card(self.gpu).platform == "cuda" or self.gpus == 1, f"gpus must be 1 for {self.gpu}.")
@@ -65,14 +65,9 @@ class Planner(Runner):
             )
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
-        settings, every = context.settings, self._servers(context)
-        platform = card(self.gpu).platform
-        baselines = [each for each in every if each.option.baseline]
-        served = [each for each in baselines if platform in each.support.platforms] or baselines
-        reasons = " ".join(dict.fromkeys(each.refusal or "" for each in served))
-        require(
-            not all(each.refusal for each in every), f"No engine serves {settings.model.label} on {self.gpu}. {reasons}"
-        )
+        settings = context.settings
+        if all(each.refusal for each in self._servers(context)):
+            raise InputError(f"No engine serves {settings.model.label} on {self.gpu}. {self._unserved(context)}")
         require(not (settings.model.shape and (self.measure or self.results)), "model=random has no real loss.")
         if "tasks" not in self.measure:
             settings.refuse("plan.task_samples", "unless plan.measure has tasks")
@@ -88,35 +83,53 @@ class Planner(Runner):
 
     def run(self, context: Context) -> Sequence[Outcome]:
         label, every, limits = context.settings.model.label, self._servers(context), self._limits(context)
-        running = [each for each in every if not each.refusal]
         earlier = earlier_measurements(context, self.results) if self.results else []
-        new = self._measure(context, running)
-        candidates = []
-        for server in running:
-            found = (*earlier, *map(Measured.of, new))
-            own = [each.measurement for each in found if each.is_of(server.option, server.model.layout)]
-            candidates.append(Candidate(server, Evidence.of(own, limits)))
+        new = self._measure(context, [each for each in every if not each.refusal])
+        possible = self._possible(context, [*earlier, *map(Measured.of, new)])
+        candidates = [each for each in possible if not each.server.refusal]
         best = recommend(candidates, limits)
         following = next_to_measure(candidates, best, limits)
-        answer = answer_text(candidates, best, limits)
-        shortfall = "" if best else answer.splitlines()[0]
+        lines = [answer_text(candidates, best, limits), "" if best else remedy_text(possible, limits)]
+        lines.append(passed_over_text(every))
         if self.results and not earlier:
-            answer += (
-                f"\nplan.results holds no job of runner=evaluate, tasks or plan with an engine's cache for {label}."
+            lines.append(
+                f"plan.results holds no job of runner=evaluate, tasks or plan with an engine's cache for {label}."
             )
         if following:
-            answer += "\n" + measuring_text(following, self._command(context, following))
+            lines.append(measuring_text(following, self._command(context, following)))
+        answer, shortfall = "\n".join(filter(None, lines)), "" if best else lines[0]
         rows = [plan_row(each, each is best) for each in candidates]
         tables = {name: pd.DataFrame(own) for name, own in (("plan", rows), ("not_offered", not_offered(every))) if own}
-        summary = {"recommended": best.name if best else "", "sequences": best.server.sequences if best else 0}
+        summary = {"recommended": best.server.name if best else "", "sequences": best.server.sequences if best else 0}
         text = options_text(label, answer, candidates, rows, following)
         return [Outcome(summary | {"answer": answer}, tables, text=text, shortfall=shortfall), *new]
+
+    def _possible(self, context: Context, found: Sequence[Measured]) -> list[Candidate]:
+        """The options that start, or that only this number of cards keeps from starting."""
+        possible, limits = [], self._limits(context)
+        for server in self._servers(context):
+            if server.refusal == server.split_refusal():
+                own = [each.measurement for each in found if each.is_of(server.option, server.model.layout)]
+                possible.append(Candidate(server, Evidence.of(own, limits)))
+        return possible
+
+    def _unserved(self, context: Context) -> str:
+        """Why no option starts and, if the number of cards is the cause, how many would do."""
+        if possible := self._possible(context, []):
+            return f"{possible[0].server.refusal} {remedy_text(possible, self._limits(context))}".strip()
+        baselines = [each for each in self._servers(context) if each.option.baseline]
+        served = [each for each in baselines if card(self.gpu).platform in each.support.platforms] or baselines
+        return " ".join(dict.fromkeys(each.refusal or "" for each in served))
 
     def _limits(self, context: Context) -> Limits:
         return Limits(self._servers(context)[0].deployment.context, self.kl, self.task_drop, self.sequences)
 
     def _recall(self, context: Context) -> Recall:
         """The lookups. Unless the user chose their number, there are enough to settle the limit."""
+        require(
+            self.task_samples or self.task_drop != 0,
+            "No number of prompts can rule out a loss above 0. Raise plan.task_drop, or set plan.task_samples.",
+        )
         recall = Recall.usual(self._lengthened(context), self.task_samples or 1)
         return recall if self.task_samples else recall.to_settle(self._limits(context).most_drop)
 
@@ -160,7 +173,7 @@ class Planner(Runner):
         kept = "gpu", "gpus", "memory_gb", "utilization", "sequences", "gguf", "results", "kl", "task_drop"
         keys |= {f"plan.{key}": getattr(self, key) for key in kept if getattr(self, key) != getattr(Planner, key)}
         keys |= {"plan.context": server.deployment.context, "plan.engines": [server.option.policy.type]}
-        keys |= {"plan.options": [server.option.name], "plan.measure": evidence.limits.needed}
+        keys |= {"plan.options": [server.option.name], "plan.measure": evidence.needed}
         if server.engine != "llama.cpp":
             keys.pop("plan.gguf", None)
         # Evidence that was long enough and still left the option open takes more of the same.

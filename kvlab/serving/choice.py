@@ -13,14 +13,10 @@ _CARD_COUNTS = (*range(1, CARDS_PER_MACHINE), *(CARDS_PER_MACHINE * machines for
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """An option that starts, with what is known of its loss."""
+    """An option, with what is known of its loss."""
 
     server: Server
     evidence: Evidence
-
-    @property
-    def name(self) -> str:
-        return f"{self.server.engine} {self.server.option.name}"
 
     @property
     def loss(self) -> str:
@@ -52,7 +48,7 @@ def recommend(candidates: Sequence[Candidate], limits: Limits) -> Candidate | No
 
 def next_to_measure(candidates: Sequence[Candidate], best: Candidate | None, limits: Limits) -> Candidate | None:
     """The option with the most bits that would change the answer if it were measured within the limits."""
-    if best and limits.sequences:
+    if (best and limits.sequences) or 0 in (limits.kl, limits.task_drop):  # no interval rules out every loss
         return None
     open_ones = [each for each in candidates if each.fits and not each.safe and not each.evidence.objection]
     if best:
@@ -62,8 +58,8 @@ def next_to_measure(candidates: Sequence[Candidate], best: Candidate | None, lim
 
 
 def enough_cards(candidates: Sequence[Candidate], sequences: int) -> tuple[Server, int] | None:
-    """The safe server of the first engine, and the copies of it, that hold `sequences` on the fewest cards."""
-    found = []
+    """The first engine's safe server, and the equal copies of it, that hold `sequences` on the fewest cards."""
+    found: list[tuple[Server, int]] = []
     for each in candidates:
         if each.safe and (not found or found[0][0].engine == each.server.engine):
             spread = (replace(each.server, deployment=replace(each.server.deployment, gpus=n)) for n in _CARD_COUNTS)
@@ -71,6 +67,13 @@ def enough_cards(candidates: Sequence[Candidate], sequences: int) -> tuple[Serve
                 (one, math.ceil(sequences / one.sequences)) for one in spread if not one.refusal and one.sequences
             ]
     return min(found, key=lambda pair: (pair[0].deployment.gpus * pair[1], pair[1]), default=None)
+
+
+def enough_memory(candidates: Sequence[Candidate], sequences: int) -> tuple[Server, float] | None:
+    """The first engine's safe server that holds `sequences` in the least memory, and those bytes."""
+    able = _of_first_engine([each for each in candidates if each.safe and each.server.most_sequences >= sequences])
+    found = [(each.server, each.server.memory_for(sequences)) for each in able]
+    return min(found, key=lambda pair: pair[1], default=None)
 
 
 def rule_text(limits: Limits) -> str:

@@ -1,8 +1,9 @@
 """What an option's measurements show about its loss, for sequences of the plan's length.
 
 One measurement clears a limit if it is long enough and its interval rules out more. One whose estimate is over the
-limit stands against the option, however short or small it is. All others count for nothing either way. So taking fewer
-samples cannot hide a loss, and a weak measurement neither stands in for a strong one nor switches a limit off.
+limit stands against the option, however short or small it is. Once any answers were scored, the tasks' limit must be
+cleared. So taking fewer samples cannot hide a loss, and a weak measurement neither stands in for a strong one nor
+switches a limit off.
 """
 
 import math
@@ -12,9 +13,10 @@ from typing import Any, Literal
 
 import pandas as pd
 
+from kvlab.measure.recall import MOST_SAMPLES
 from kvlab.results.answers import summarize_answers
 from kvlab.results.report.cells import number
-from kvlab.results.verdict import LIMIT, evidence_flaw, judge, points
+from kvlab.results.verdict import LIMIT, contexts_to_keep, evidence_flaw, judge, points
 
 Loss = Literal["kl", "tasks"]
 Row = Mapping[Any, Any]
@@ -56,12 +58,6 @@ class Limits:
             f"The limits are plan.kl={self.most_kl:g} and plan.task_drop={self.most_drop:g}, "
             f"at {self.shortest:,} tokens or more."
         )
-
-    @property
-    def needed(self) -> list[Loss]:
-        """The losses that must be measured: both, unless the user set a limit on only one."""
-        given: dict[Loss, float | None] = {"kl": self.kl, "tasks": self.task_drop}
-        return [loss for loss, limit in given.items() if limit is not None] or list(given)
 
 
 @dataclass(frozen=True)
@@ -107,14 +103,23 @@ class Evidence:
         return next((found for found in self._decisive.values() if found.over), None)
 
     @property
+    def needed(self) -> list[Loss]:
+        """The losses that must be cleared: both, unless the user set one limit only. Scored answers always count."""
+        kl, tasks = self.limits.kl is not None, self.limits.task_drop is not None
+        needs: dict[Loss, bool] = {"kl": kl or not tasks, "tasks": tasks or not kl or "tasks" in self._decisive}
+        return [loss for loss, is_needed in needs.items() if is_needed]
+
+    @property
     def lacking(self) -> list[Loss]:
         """The needed losses that no measurement has shown to be within their limit."""
         cleared = {found.loss for found in self.findings if found.verdict == "keeps"}
-        return [loss for loss in self.limits.needed if loss not in cleared]
+        return [loss for loss in self.needed if loss not in cleared]
 
     @property
     def needs_own_questions(self) -> bool:
-        return "tasks" in self.lacking and any(found.too_hard for found in self.findings)
+        """Whether the plan's lookups cannot settle the tasks: the model fails them, or the limit takes too many."""
+        too_many = 2 * contexts_to_keep(self.limits.most_drop) > MOST_SAMPLES
+        return "tasks" in self.lacking and (too_many or any(found.too_hard for found in self.findings))
 
     @property
     def loss(self) -> str:
@@ -126,8 +131,8 @@ class Evidence:
 
     @property
     def text(self) -> str:
-        """The deciding measurement of each loss, or that a needed one is missing."""
-        missing = [f"{_NAMES[loss]}: not measured." for loss in self.limits.needed if loss not in self._decisive]
+        """The deciding measurement of each loss, or that there is none."""
+        missing = [f"{name}: not measured." for loss, name in _NAMES.items() if loss not in self._decisive]
         return " ".join([*(found.text for found in self._decisive.values()), *missing])
 
     def strength(self, loss: Loss) -> int:

@@ -70,6 +70,10 @@ class Server:
         raise NotImplementedError
 
     @property
+    def name(self) -> str:
+        return f"{self.engine} {self.option.name}"
+
+    @property
     def model(self) -> ModelSizes:
         return self.deployment.model
 
@@ -149,6 +153,10 @@ class Server:
     def room(self, sequences: int) -> float:
         """What is left for the cache."""
         return self.budget - self.weight_bytes - self.working_bytes(sequences)
+
+    def memory_for(self, sequences: int) -> float:
+        """The memory that holds so many, for an engine whose reserve does not depend on the memory."""
+        return (self.weight_bytes + self.working_bytes(sequences) + sequences * self.sequence_bytes) / self.utilization
 
     @cached_property
     def sequences(self) -> int:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from kvlab.results.report.cells import count, size
 from kvlab.results.report.layout import WIDTH, printable, table_text
 from kvlab.results.report.plan import Row, option_columns
-from kvlab.serving.choice import Candidate, enough_cards
+from kvlab.serving.choice import Candidate, enough_cards, enough_memory
 from kvlab.serving.evidence import WITHIN, Limits
+from kvlab.serving.server import Server
 
 _MOST_ROWS = 12
 _LEFT_ALIGNED = ("", "engine", "option", "loss")
@@ -17,27 +18,29 @@ _LEFT_ALIGNED = ("", "engine", "option", "loss")
 def answer_text(candidates: Sequence[Candidate], best: Candidate | None, limits: Limits) -> str:
     """The recommendation and its launch line, or why there is none. Lines that are indented are commands."""
     if best is None:
-        lines = [f"Nothing is recommended. {_shortfall(candidates, limits)}", _remedy(candidates, limits)]
-    else:
-        server = best.server
-        why = "Its cache is not quantized." if server.option.baseline else best.evidence.text
-        lines = [
-            f"Recommended: {best.name}, which holds {count(server.sequences, 'sequence')}. {why}",
-            f"  {server.command(best.launched)}",
-            server.instructions,
-        ]
+        return f"Nothing is recommended. {_shortfall(candidates, limits)}"
+    server = best.server
+    why = "Its cache is not quantized." if server.option.baseline else best.evidence.text
+    lines = [
+        f"Recommended: {server.name}, which holds {count(server.sequences, 'sequence')}. {why}",
+        f"  {server.command(best.launched)}",
+        server.instructions,
+    ]
     return "\n".join(filter(None, lines))
 
 
 def measuring_text(candidate: Candidate, command: str) -> str:
-    evidence, held = candidate.evidence, count(candidate.server.sequences, "sequence")
+    server, evidence = candidate.server, candidate.evidence
+    held = f"{server.name} would hold {count(server.sequences, 'sequence')}"
     known = f" {evidence.text}" * bool(evidence.findings)
-    if (scheme := candidate.server.model.scheme) and not scheme.loads:
-        return f"{candidate.name} would hold {held}, but kvlab cannot load {scheme.method} weights to measure its loss."
+    if (scheme := server.model.scheme) and not scheme.loads:
+        return f"{held}, but kvlab cannot load {scheme.method} weights to measure its loss."
     how = "To measure it"
     if evidence.needs_own_questions:
         how = f"Measure it on questions of {evidence.limits.shortest:,} tokens or more, and add their plan.results"
-    return f"{candidate.name} would hold {held}, but its loss is {candidate.loss}.{known} {how}:\n  {command}"
+    if "model.name=MODEL " in command:
+        how += ", with the model's hub id or folder for MODEL"
+    return f"{held}, but its loss is {candidate.loss}.{known} {how}:\n  {command}"
 
 
 def options_text(
@@ -82,30 +85,39 @@ def _shortfall(candidates: Sequence[Candidate], limits: Limits) -> str:
         but = ", except slow ones" * slow
         return f"No option that holds {wanted} is unquantized or shown to be within the limits{but}."
     if most.server.sequences:
-        return f"None holds {wanted}; the most is {most.server.sequences}, with {most.name}."
+        return f"None holds {wanted}; the most is {most.server.sequences}, with {most.server.name}."
     roomiest = max((each.server for each in candidates), key=lambda server: server.room(1))
     if roomiest.room(1) > 0:
         return f"Not one sequence fits in the {size(roomiest.room(1))} that is left. Lower plan.context."
+    where = "on a card " * (roomiest.deployment.gpus > 1)
     return (
-        f"The weights do not fit: they take {size(roomiest.weight_bytes)} of the {size(roomiest.budget)} that an "
-        f"engine may have, and it needs {size(roomiest.working_bytes(1))} more to run."
+        f"The weights do not fit: {where}they take {size(roomiest.weight_bytes)} of the {size(roomiest.budget)} that "
+        f"an engine may have, and it needs {size(roomiest.working_bytes(1))} more to run."
     )
 
 
-def _remedy(candidates: Sequence[Candidate], limits: Limits) -> str:
+def remedy_text(candidates: Sequence[Candidate], limits: Limits) -> str:
     """The hardware on which an option that is already safe would do."""
     wanted = limits.sequences or 1
     if candidates[0].server.deployment.card.platform != "cuda":
-        able = (each for each in candidates if each.safe and each.server.most_sequences >= wanted)
-        if (first := next(able, None)) is None:
-            return ""
-        server = first.server
-        held = server.weight_bytes + server.working_bytes(wanted) + wanted * server.sequence_bytes
-        return f"plan.memory_gb={math.ceil(held / server.utilization / 1e9)} would do, with {first.name}."
+        least = enough_memory(candidates, wanted)
+        return f"plan.memory_gb={math.ceil(least[1] / 1e9)} would do, with {least[0].name}." if least else ""
     if (found := enough_cards(candidates, wanted)) is None:
         return ""
     server, copies = found
-    gpus, name = server.deployment.gpus, f"{server.engine} {server.option.name}"
-    keys = f"plan.gpus={gpus}" + f" plan.sequences={math.ceil(wanted / copies)}" * (copies > 1)
-    spread = f"{copies} copies of {name} on {count(gpus, 'card')} each" if copies > 1 else f"with {name}"
-    return f"{count(gpus * copies, 'card')} would do, {'as ' * (copies > 1)}{spread}: {keys}."
+    gpus, machines = server.deployment.gpus, server.deployment.machines
+    cards = count(gpus, "card") + f" in {machines} machines" * (machines > 1)
+    if copies == 1:
+        return f"{cards} would do, with {server.name}: plan.gpus={gpus}."
+    return (
+        f"{gpus * copies} cards would do, as {copies} copies of {server.name} on {cards} each: "
+        f"plan.gpus={gpus} plan.sequences={math.ceil(wanted / copies)}."
+    )
+
+
+def passed_over_text(every: Sequence[Server]) -> str:
+    """Why the engine that comes first on this platform has no row, if it has none."""
+    first = next(each for each in every if each.deployment.card.platform in each.support.platforms)
+    if not first.refusal or first.refusal.startswith(first.engine):
+        return first.refusal or ""
+    return f"{first.engine} is not offered. {first.refusal}"

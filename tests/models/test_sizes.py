@@ -133,3 +133,9 @@ def test_a_config_alone_is_sized_by_its_quantization(tmp_path, stated, attention
 def test_a_quantization_whose_size_is_not_known_is_never_guessed(tmp_path, stated, said):
     with pytest.raises(kvlab.InputError, match=said):
         sized(tmp_path, tiny_config("llama").to_dict() | {"quantization_config": stated})
+
+
+def test_a_bare_config_from_which_no_model_can_be_built_is_named(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "lfm2_moe"}))  # it needs its layer_types
+    with pytest.raises(kvlab.InputError, match="transformers cannot build"):
+        model_sizes(ModelSource(str(tmp_path)))

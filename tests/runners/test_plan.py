@@ -59,9 +59,39 @@ def test_an_unmeasured_cache_is_never_recommended_for_want_of_room(plan):
     assert plan(*words, "plan.gpus=8", "plan.sequences=32")["recommended"]["vLLM auto"]
 
 
+@pytest.mark.usefixtures("no_plots")
+def test_an_engine_that_cannot_split_over_these_cards_is_named_and_still_gives_the_remedy(plan):
+    words = "model=llama3_70b", "plan.gpu=l40s", "plan.options=[auto]"
+    text = plan(*words, "plan.gpus=3").attrs["text"]
+    assert "4 cards would do, with vLLM auto: plan.gpus=4." in text
+    assert "vLLM is not offered. Tensor parallelism cannot split 64 query heads over 3 cards." in text
+    assert plan(*words, "plan.gpus=4")["recommended"]["vLLM auto"]
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_a_limit_that_lookups_cannot_settle_gets_no_command_that_would_be_refused(plan, tmp_path):
+    kvlab.run(*TINY, "policy=vllm", "measures=[logits]", f"out={tmp_path}")
+    words = "model=tiny", *FP8, "plan.memory_gb=4.5", f"plan.results={tmp_path}", "plan.kl=1"
+    none = plan(*words, "plan.task_drop=0")
+    assert none["recommended"]["vLLM auto"] and "python -m kvlab" not in none.attrs["text"]
+    assert "runner=tasks" in printed_command(plan(*words, "plan.task_drop=0.001"))
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_the_memory_that_would_do_is_that_of_the_smallest_safe_option(plan, tmp_path):
+    words = "model=tiny", "plan.gpu=cpu", "plan.engines=[llamacpp]", "plan.options=[q8_0]", "plan.context=200"
+    measured = plan(*words, *TINY[1:], "plan.measure=kl", "plan.kl=1").attrs["folder"]
+    words = *words, f"plan.results={measured}", "plan.kl=1", "plan.sequences=256"
+    assert "plan.memory_gb=1 would do, with llama.cpp q8_0/q8_0." in plan(*words, "plan.memory_gb=0.1").attrs["text"]
+
+
 @pytest.mark.parametrize(
     "files",
     [
+        {
+            "config": {"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}},
+            "hf_quant_config": {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}},
+        },
         {"hf_quant_config": {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}},
         {"config": {"quantization_config": {"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8}}}},
     ],
@@ -173,6 +203,8 @@ def test_the_printed_command_measures_enough_to_settle_the_next_option(plan, mon
         ("model=tiny plan.results=nowhere", "no result folder"),
         ("model=random plan.measure=kl", "no real loss"),
         ("model=tiny plan.measure=tasks plan.task_drop=1", "task_drop"),
+        ("model=tiny plan.measure=tasks plan.task_drop=0", "No number of prompts can rule out"),
+        ("model=deepseek_v3 plan.gpus=3", "over 3 cards. 16 cards in 2 machines would do, with vLLM auto"),
         ("policy=kivi", "no effect"),
     ],
 )

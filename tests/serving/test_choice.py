@@ -44,6 +44,9 @@ def loss(*measurements, **limits):
         ([LOW], {}, "unsettled"),
         ([KEEPS], {"task_drop": 0.02}, "within the limit"),
         ([LOW], {"kl": 0.001}, "within the limit"),
+        ([FEW, LOW], {"kl": 0.001}, "unsettled"),  # or fewer samples would pass where more lose
+        ([tasks((200, 200, 2000), ref=0.015), LOW], {"kl": 1}, "unsettled"),
+        ([KEEPS, LOW], {"task_drop": 0}, "unsettled"),
         ([FEW, LOW], {}, "unsettled"),  # no answer was lost, but the interval allows 31 points
         ([KEEPS, WIDE], {}, "unsettled"),
         ([KEEPS, HIGH], {}, "over the limit"),
@@ -67,10 +70,16 @@ def test_what_evidence_settles(measurements, limits, expected):
 
 
 @pytest.mark.parametrize("limits", [{}, {"kl": 0.001}, {"task_drop": 0.02}])
-def test_a_weak_measurement_changes_nothing_by_being_there_or_not(limits):
+def test_a_weak_measurement_never_clears_an_option_nor_undoes_a_strong_one(limits):
     for some in (own for size in range(4) for own in combinations([KEEPS, LOSES, LOW, HIGH], size)):
         for weak in (FEW, SHORT, WIDE, SHORT_LOW):
-            assert (loss(*some, weak, **limits) == "within the limit") == (loss(*some, **limits) == "within the limit")
+            cleared = loss(*some, **limits) == "within the limit"
+            only_answers = any(weak is each for each in (FEW, SHORT)) and not any(KEEPS is each for each in some)
+            assert (loss(*some, weak, **limits) == "within the limit") == (cleared and not only_answers)
+
+
+def test_an_option_cleared_by_one_loss_says_that_the_other_was_not_measured():
+    assert Evidence.of([LOW], Limits(CONTEXT, kl=0.001)).text.endswith("Tasks: not measured.")
 
 
 def test_the_deciding_figure_stands_with_its_length():

@@ -209,3 +209,8 @@ def test_llama_server_starts_and_allocates_what_the_plan_says(tmp_path):
     assert list(rows["started"]) == [True] * 3
     assert list(rows["server_mib"]) == [round(size, 2) for size in rows["plan_mib"]]
     assert all(len(slots) == 3 and min(slots) >= 200 for slots in rows["slots"])
+
+
+def test_sglang_has_no_unquantized_row_where_its_auto_is_fp8():
+    layout = replace(sizes("llama3_8b").layout, model_type="muse_spark_text")
+    assert "auto means fp8_e4m3" in server("llama3_8b", "sglang", layout=layout).refusal

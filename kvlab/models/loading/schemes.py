@@ -48,16 +48,18 @@ class Scheme:
 
 
 def read_scheme(config_file: Path) -> Scheme | None:
-    """The scheme in a config.json, or in the hf_quant_config.json beside it, where older ModelOpt puts it."""
+    """The scheme in a config.json, or in the hf_quant_config.json beside it, where ModelOpt puts some or all."""
     config, beside = read_json(config_file), config_file.with_name("hf_quant_config.json")
     keys, sections = ("quantization_config", "compression_config", "quantization"), (config, config.get("text_config"))
     stated = next((part[key] for part in sections if isinstance(part, dict) for key in keys if part.get(key)), None)
-    if stated is None and config_file.name == "config.json" and beside.is_file():
-        stated = {"quant_method": "modelopt"} | read_json(beside)
+    found = [] if stated is None else [stated]
+    if config_file.name == "config.json" and beside.is_file():
+        found.append({"quant_method": "modelopt"} | read_json(beside))
     try:
-        return None if stated is None else _scheme(stated)
+        schemes = list(map(_scheme, found))
     except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError, re.error) as error:
         raise InputError(f"Cannot read the quantization of {config_file} ({error!r}). Restore the original.") from None
+    return replace(schemes[0], declares_cache=any(each.declares_cache for each in schemes)) if schemes else None
 
 
 def config_weight_bytes(model: nn.Module, scheme: Scheme | None) -> int:
@@ -98,7 +100,7 @@ def _format(method: str, stated: Mapping[str, Any]) -> Scheme:
     if method in ("mxfp4", "mxfp8"):
         return Scheme(method, int(method[-1]) + 8 / 32)  # engines pad these to whole blocks
     if method in ("awq", "gptq"):
-        bits = int(stated.get("bits") or stated["w_bit"])
+        bits = int(stated.get("w_bit") or stated["bits"])
         group = int(stated.get("group_size") or stated.get("q_group_size") or 128)
         return Scheme(method, bits + (16 + bits) / group, group) if group > 0 else Scheme(method, bits)
     if method == "mlx":

@@ -221,9 +221,9 @@ def _without_files(sizes: ModelSizes, config: Any, source: ModelSource) -> Model
                 model = AutoModelForImageTextToText.from_config(config)
         else:
             model = skeleton(config, source.trust_remote_code)
-    except (ImportError, RuntimeError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise InputError(f"transformers cannot build {source.label} from its config: {cause} {fix}") from error
+    except Exception as error:  # a model's constructor may raise anything for a setting that is missing
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(f"transformers cannot build {source.label} from its config: {cause}. {fix}") from error
     how = f"as {sizes.quantization}" if sizes.scheme else "at 16 bits"
     return replace(sizes, weight_bytes=config_weight_bytes(model, sizes.scheme), weights_from=f"the config, {how}")
 

@@ -252,6 +252,10 @@ engines:
         when: [model=gemma2, model=gemma3_text]
         refuses: without bfloat16 it falls back to float16, in which Gemma is unstable
         source: sglang/srt/model_executor/model_runner_components/load_model_utils.py
+      - types: [auto]
+        when: [model=muse_spark_text]
+        refuses: for this model auto means fp8_e4m3
+        source: sglang/srt/arg_groups/overrides.py
       - cards: [sm70]
         refuses: it needs compute capability 7.5
         source: sglang/srt/model_executor/model_runner_components/load_model_utils.py
