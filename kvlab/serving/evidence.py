@@ -30,6 +30,7 @@ UNQUANTIZED, WITHIN, OVER, UNSETTLED, UNMEASURED = (
 )
 _NAMES: dict[Loss, str] = {"kl": "KL", "tasks": "Tasks"}
 _COLUMNS: dict[Loss, tuple[str, ...]] = {"kl": ("kl", "kl_high"), "tasks": ("task_drop", "task_drop_high")}
+_LENGTHS: dict[Loss, str] = {"kl": "kl_length", "tasks": "task_length"}
 
 
 @dataclass(frozen=True)
@@ -141,10 +142,10 @@ class Evidence:
     def columns(self) -> dict[str, Any]:
         """For plan.parquet."""
         columns: dict[str, Any] = {"loss": self.loss}
-        for loss, prefix in (("kl", "kl"), ("tasks", "task")):
+        for loss in _NAMES:
             found = self._decisive.get(loss)
             columns |= {name: found.figures.get(name, math.nan) if found else math.nan for name in _COLUMNS[loss]}
-            columns[f"{prefix}_length"] = found.length if found else math.nan
+            columns[_LENGTHS[loss]] = found.length if found else math.nan
             columns[f"{_COLUMNS[loss][0]}_on"] = found.figures["protocol_text"] if found else ""
         columns["verdict"] = self._decisive["tasks"].verdict if "tasks" in self._decisive else ""
         lines = (f"{found.text} On {found.figures['protocol_text']}." for found in self.findings)
@@ -176,7 +177,8 @@ def _kl(one: Measurement, limits: Limits) -> list[Finding]:
     elif not flaw and row["kl_high"] <= limit:
         verdict, reason = "keeps", f"its interval rules out more than {limit:g}"
     else:
-        allows = "it has no interval" if pd.isna(row["kl_high"]) else f"its interval reaches {number(row['kl_high'])}"
+        high = float(row["kl_high"])
+        allows = "it has no interval" if math.isnan(high) else f"its interval reaches {number(high)}"
         verdict, reason = "unsettled", f"{said} against a limit of {limit:g}, and {flaw or allows}"
     return [Finding("kl", verdict, reason, row, length, over, 0 if flaw else len(ends))]
 

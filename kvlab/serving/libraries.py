@@ -60,7 +60,7 @@ class ExLlama(Server):
         policy, tokens, path = self.option.policy, round_up(self.deployment.context, _STEP), Path(self.model_name)
         mode = policy.cache_type if isinstance(policy, ExLlamaV3Policy) else "FP16"
         folder = ["--model-dir", path.parent if path.is_absolute() else "."] * bool(path.is_absolute() or self.download)
-        words = ["python", "main.py", *folder, "--model-name", self.local_name]
+        words: list[object] = ["python", "main.py", *folder, "--model-name", self.local_name]
         words += ["--cache-mode", mode, "--max-seq-len", self.deployment.context, "--cache-size", sequences * tokens]
         return self.download + shlex.join(map(str, [*words, "--max-batch-size", sequences, *LOOPBACK]))
 
