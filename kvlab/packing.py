@@ -16,7 +16,8 @@ from kvlab.models.digests import plain_name
 from kvlab.models.identity import layer_devices
 from kvlab.models.loading.from_gguf import ARCHITECTURES
 from kvlab.models.loading.source import ModelSource
-from kvlab.models.media import forget_image_positions, has_mrope, media_tokens
+from kvlab.models.media import has_mrope, media_tokens
+from kvlab.models.positions import give_shifts, has_shifts
 from kvlab.models.prefixes import make_cache, read_cache, require_origin, weights_of
 from kvlab.prefix.bases import Unpacked, find_restored
 from kvlab.prefix.codec import Base, Packer, Tables
@@ -32,7 +33,7 @@ class PrefixCodec:
         """`model` is None where only its files were given."""
         self.packer, self._config, self._devices, self._model = packer, config, devices, model
         self._media = torch.tensor(sorted(media_tokens(config)), dtype=torch.long)
-        self._mrope = has_mrope(config, model)
+        self._mrope = has_mrope(config) if model is None else has_shifts(model)
         self._restored = deque[bytes](maxlen=_REMEMBERED_SLOTS)  # the packings last unpacked for a server
 
     @classmethod
@@ -88,7 +89,7 @@ class PrefixCodec:
                 "Give PrefixCodec.load the loaded model, not its files.",
             )
             self._require_text(prefix.ids)  # files of format 1 can hold an image, but not its positions
-            forget_image_positions(self._model)
+            give_shifts(self._model, None, prefix.ids[None])
         cache = make_cache(self._config, self.packer.layers, prefix, self._devices)
         cache.kvlab_unpacked = tuple(Unpacked.record(self.packer, data, prefix))
         return cache, prefix.ids

@@ -22,21 +22,9 @@ def media_tokens(config: Any) -> frozenset[int]:
     return tokens
 
 
-def has_mrope(config: Any, model: Any = None) -> bool:
-    """Whether an image or a video shifts the positions of the tokens after it. A loaded model shows it for certain."""
-    if model is not None:
-        return bool(_shifting_modules(model))
+def has_mrope(config: Any) -> bool:
+    """Whether an image shifts the positions of the tokens after it. Of a loaded model, `has_shifts` is certain."""
     return any(key.startswith(("mrope_", "xdrope_", "vision_start_")) for key, _ in _entries(config.to_dict()))
-
-
-def forget_image_positions(model: Any) -> None:
-    """An M-RoPE model keeps the shift of its last image prompt, and would add it after any filled cache."""
-    for module in _shifting_modules(model):
-        module.rope_deltas = None
-
-
-def _shifting_modules(model: Any) -> list[Any]:
-    return [module for module in model.modules() if "rope_deltas" in vars(module)]
 
 
 def _entries(mapping: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
