@@ -1,5 +1,7 @@
 """No codec or runner needs float64 on the device."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 
@@ -66,6 +68,7 @@ def test_a_runner_finishes(runner, tmp_path, monkeypatch):
         save_fp8(tiny("llama"), saved(tiny("llama"), tmp_path / "rounded"))
         load = ModelSource.load  # transformers would ask the real device for its memory
         monkeypatch.setattr(ModelSource, "load", lambda self, _, length: load(self, Backend("cpu"), length).to(MPS))
-    with PretendMPS() as device:
+    with PretendMPS() as device, suppress(kvlab.JobError):  # so little text may miss a budget
         kvlab.run(f"runner={runner}", *RUNNERS[runner].split(), "backend=mps", "out=out")
+    assert set(kvlab.load("out").summary["status"]) == {"ok"}
     assert device.made or runner == "explain"

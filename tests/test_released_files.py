@@ -8,6 +8,7 @@ The folder 0.1.0 is from commit bc80f66. `test_stored_files.py` opens files from
 
 import io
 import shutil
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -61,12 +62,12 @@ def assert_tables_whole(results, stored_folder):
         pd.testing.assert_frame_equal(opened[stored.columns], stored, check_dtype=False, check_categorical=False)
 
 
-def assert_goes_on(release, name, hf, paged, share=0.25):
-    """Another processor may flip a rounding, so the logits may differ by a `share` of the recorded drift."""
+def assert_goes_on(release, name, hf, paged):
+    """Another processor may flip a rounding, so the logits may differ by a quarter of the recorded drift."""
     recorded, exact = expected(release)[f"caches/{name}/logits"], hf(IDS[None, :48]).logits[0, 44:]
     assert paged.nbytes_16bit == pytest.approx(expected(release)[f"caches/{name}/nbytes"].item(), rel=0.01)
     logits = hf(IDS[None, 44:48], cache=paged).logits[0]
-    assert (logits - recorded).norm() < share * (exact - recorded).norm() + 2e-3 * exact.norm()
+    assert (logits - recorded).norm() < 0.25 * (exact - recorded).norm() + 2e-3 * exact.norm()
 
 
 @each_release
@@ -118,14 +119,11 @@ def test_a_page_decodes_as_it_did(release, path):
 @each_file("policies/*.yaml", "results/policy.yaml")
 def test_a_policy_and_its_tables_make_the_live_cache_that_they_made(release, path):
     hf = model(release)
-    paged = kvlab.PagedCache(hf, path)
+    # The searched steps are finer than the 16-bit rounding of exact tokens, which the records of 0.1.0 lack.
+    paged = kvlab.PagedCache(hf, replace(kvlab.PagedCache(hf, path).plan, rounds_exact=False))
     for ids in IDS[None, :44].split([40, 4], 1):
         hf(ids, cache=paged)
-    if path.parent.name == "results":
-        # The searched steps are finer than the 16-bit rounding of exact tokens, which the records of 0.1.0 lack.
-        assert_goes_on(release, "searched", hf, paged, share=2)
-    else:
-        assert_goes_on(release, path.stem, hf, paged)
+    assert_goes_on(release, "searched" if path.parent.name == "results" else path.stem, hf, paged)
 
 
 @each_release

@@ -7,7 +7,7 @@ search:
   task_drop: null     # the share of key_value lookups that may be lost
   check_tasks: true   # give the winner a short recall check
   task_length: null   # of the lookups' prompts; by default data.window, and at least 512
-  task_samples: null  # prompts for the recall check, by default 6; under task_drop those to choose on, by default 16
+  task_samples: null  # prompts for the recall check, by default 8; under task_drop those to choose on, by default 16
   context: null  # count bits at this length; by default at the scored positions, as bits_per_value does
   space: all     # or fixed (no entropy coding), llamacpp, vllm
   gpu: null      # a card, such as h100 or apple: offer the engines' flags that run on it; by default the portable ones

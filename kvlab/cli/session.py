@@ -99,6 +99,7 @@ def _report(job: Job, folders: Sequence[Path]) -> SweepResult:
         schema = Folders(folders).read("summary").schema
         job.gate.check_columns([field.name for field in schema if field.type != "string"])
     paths, results = write_report(folders, job.settings.out), load(*folders)
+    require(len(results.summary) or not job.gate.limits, "These results hold no job, so no gate can judge them.")
     breaches = [breach for _, row in results.summary.iterrows() for breach in job.gate.breaches(row)]
     return SweepResult(results, f"{results!r}\n\n{_where(None, paths)}", (), breaches)
 

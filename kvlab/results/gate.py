@@ -10,7 +10,7 @@ import pandas as pd
 from kvlab.errors import InputError, require, suggest
 from kvlab.options import build, convert
 from kvlab.results.tables import ANSWER_FLAGS, SCHEMAS
-from kvlab.results.verdict import evidence_flaw
+from kvlab.results.verdict import evidence_flaw, judge
 
 
 def _starting(*starts: str) -> tuple[str, ...]:
@@ -60,7 +60,7 @@ _FLOORS = (
     *_starting("task_score", "top1_", "json_", "tool_", "arguments_", "word_f1", "task_at_stake"),
     *_RETRIEVAL,
     *("same_text", "first_difference", "agreement", "topk_overlap", "rank_correlation", "budget_met"),
-    "sequences",
+    *("sequences", "scored_tokens", "task_answers", "task_contexts", "task_length"),
 )
 _NOT_QUALITY = (*_SIZES, *_SEARCH_BITS, "seconds")
 _DROPS = (*_starting("task_drop"), "held_out_drop")
@@ -148,6 +148,8 @@ class Gate:
                 found.append(
                     f"{row['label']}: {name} is {value:.4g}, {'below' if floor else 'above'} gate.{name}={limit:g}."
                 )
+            elif name == "task_drop_high" and (verdict := judge(row, limit)).name != "keeps":
+                found.append(f"{row['label']}: {verdict.reason}, so gate.{name}={limit:g} cannot pass.")
         return found
 
 

@@ -69,9 +69,9 @@ class Comparison:
 
     def _verdict(self) -> str:
         if not (self.task_score and self.by_tasks):
-            undecided = "a tie in KL" if self.kl.tie else "too little text for an interval"
+            undecided = "no proven difference in KL" if self.kl.tie else "too little text for an interval"
             return f"{self.tokens} tokens: {undecided if self.winner is None else f'{self.winner} has the lower KL'}"
-        verdict = "a tie in task score" if self.task_score.tie else "too few contexts for an interval"
+        verdict = "no proven difference in task score" if self.task_score.tie else "too few contexts for an interval"
         if self.winner is not None:
             verdict = f"{self.winner} has the higher task score"
         elif self.contexts_needed:
@@ -104,6 +104,8 @@ def compare(folders: Folders, a: str, b: str) -> Comparison:
     rows = folders.summary.set_index("job").loc[jobs]
     for name, status in zip((a, b), rows["status"], strict=True):
         require(status != "failed", f"'{name}' failed, so it has nothing to compare. Its error is in the summary.")
+    for name, unread in zip((a, b), rows["unread"].fillna(""), strict=True):
+        require(not unread, f"'{name}' only looks lossless, as no query read {unread}. Run it on longer text.")
     require(
         rows["protocol"].nunique(dropna=False) == 1,
         f"'{a}' and '{b}' were measured under different protocols, so they cannot be paired: "

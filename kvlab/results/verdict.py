@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from kvlab.results.intervals import FEWEST_WINDOWS, RISK, unseen_share
+from kvlab.results.intervals import FEWEST_WINDOWS, RISK
 
 LIMIT = 0.02  # the largest drop in task score that a policy may cost, unless the user sets another
 LOWEST_TELLING_SCORE = 0.2  # of the unquantized model. Below it, a policy has next to nothing to lose.
@@ -35,12 +35,14 @@ def judge(row: Figures, limit: float | None = None) -> Verdict:
         return Verdict("unsettled", f"an interval takes {FEWEST_WINDOWS} contexts or more, not {contexts}")
     if low > limit:
         return Verdict("loses", f"it loses {points(drop)}, and its interval rules out less than {points(low)}")
-    # Results of release 0.1.0 may hold an upper end that leaves no room for contexts that were not drawn.
-    high = max(row["task_drop_high"], drop + (1 - drop) * unseen_share(contexts))
-    if high <= limit:
+    if (high := row["task_drop_high"]) <= limit:
+        if _from_first_release(row):
+            return Verdict("unsettled", "its interval is from release 0.1.0, and may be too narrow (run the job again)")
         return Verdict("keeps", f"its interval rules out a loss above {points(limit)}")
     reason = f"its interval allows a loss of {points(high)}"
-    if limit > 0 and contexts < (needed := contexts_to_keep(limit)):
+    if limit > max(drop, 0):
+        # An interval narrows no faster than 1 / contexts, and is wider where some contexts hold more answers.
+        needed = max(contexts_to_keep(limit), math.ceil(contexts * (high - drop) / (limit - drop)))
         reason += f", and ruling out {points(limit)} takes {needed} contexts or more, not {contexts}"
     return Verdict("unsettled", reason)
 
@@ -59,9 +61,13 @@ def evidence_flaw(row: Figures) -> str:
         return (
             f"the unquantized model writes a tool call or JSON on only {at_stake:.0%} of the turns; text is not scored"
         )
-    if pd.isna(cut_off) and pd.notna(agreement := row.get("arguments_agreement")) and agreement < 1:
+    if _from_first_release(row) and pd.notna(agreement := row.get("arguments_agreement")) and agreement < 1:
         return "the policy changed tool calls, which release 0.1.0 did not count as a loss"
     return ""
+
+
+def _from_first_release(row: Figures) -> bool:
+    return bool(pd.isna(row.get("task_cut_off")))
 
 
 def limit_of(row: Figures) -> float:

@@ -39,7 +39,7 @@ from kvlab.tasks.needles import MAX_LENGTH
 _SHORTEST_WINDOW = 64
 # Entropy-coded sizes differ by about 3% between windows, and run as much higher far from the fitting text.
 _BITS_MARGIN, _KL_MARGIN = 0.08, 0.1
-_CHECK_SAMPLES, _BUDGET_SAMPLES = 6, 16
+_CHECK_SAMPLES, _BUDGET_SAMPLES = 8, 16  # `loses` takes six prompts that differ
 # For the time left: what a step takes, in forward passes of a window, and the usual number of trials.
 _PASSES = {"calibrating": 2.5, "pricing": 0.1, "logits": 1.4, "capturing": 1.0, "comparing": 4.0}
 _BITS_TRIALS, _LOSS_TRIALS = 1, 8

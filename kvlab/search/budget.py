@@ -51,6 +51,8 @@ class Target:
 
     def miss(self, row: Mapping[str, Any], bits: float, fixed_rate: bool) -> str:
         """How a result misses the target, given its summary `row` and `bits` on the scored text. Empty if it is met."""
+        if row.get("unread"):
+            return f"no query read {row['unread']}"
         if self.bits is not None:
             allowed = bits if fixed_rate else bits / (1 + _VARIABLE_RATE_SLACK)
             return f"it takes {bits:.4g} bits a value" if self.excess_bits(allowed) else ""

@@ -99,6 +99,8 @@ class Scorer:
         if not (miss := self._miss(winner, row)):
             return self.target.lost_recall(row)
         wanted = "search.{}={:g}".format(*self.target.budget)
+        if row.get("unread"):
+            return f"{wanted} cannot be checked, as on the scored text {miss}. Raise data.window."
         if winner.rank(self.target)[0]:
             return f"{wanted} cannot be met in space={self.space}. The nearest policy was written, and {miss}."
         fix = "raise search.task_samples" if self.target.task_drop else "calibrate on text more like it"

@@ -40,6 +40,8 @@ def comparison(outcomes: Mapping[str, Outcome]) -> str:
         columns |= {"held_out_drop": "task drop: held out", "task_drop": "measured"}
     rows["role"] = [role if role == "found" else f"best {role}" for role in outcomes]
     rows["budget_met"] = rows["budget_met"].map({True: "met", False: "not met"})
+    if "held_out_drop" in rows:  # the rivals get too few lookups to meet such a budget
+        rows["budget_met"] = [judge(outcome.summary).name for outcome in outcomes.values()]
     header = ["", "policy", *columns.values(), "budget"]
     shown = rows[["role", "policy", *columns, "budget_met"]]
     return shown.to_string(index=False, header=header, na_rep="", float_format="{:.4g}".format)

@@ -6,10 +6,12 @@ from kvlab.options import convert
 from kvlab.results.gate import COLUMNS, Gate
 from kvlab.results.tables import SCHEMAS
 
+SETTLED = {"task_drop_low": 0.0, "task_contexts": 200, "task_cut_off": 0}
+
 
 def breaches(limits, **row):
     return convert(limits, Gate, "gate").breaches(
-        pd.Series({"label": "mine", "task_drop": 0.0, "task_score_ref": 0.5, **row})
+        pd.Series({"label": "mine", "task_drop": 0.0, "task_score_ref": 0.5, **SETTLED, **row})
     )
 
 
@@ -17,6 +19,7 @@ def breaches(limits, **row):
     ("name", "floor"),
     [
         *((name, True) for name in ("task_score", "task_score_low", "json_valid", "tool_agreement", "top1_agreement")),
+        ("task_contexts", True),
         *(
             (name, False)
             for name in ("task_drop", "task_drop_high", "loops", "score_error", "bytes_32k", "held_out_kl")
@@ -28,7 +31,7 @@ def test_scores_and_agreements_have_a_floor_and_all_else_a_ceiling(name, floor):
 
 
 def test_what_was_not_measured_never_passes():
-    assert breaches({"json_valid": 0}) == ["mine: json_valid was not measured, so gate.json_valid=0 cannot pass."]
+    assert breaches({"json_valid": 1}) == ["mine: json_valid was not measured, so gate.json_valid=1 cannot pass."]
     (unread,) = breaches({"task_drop": 0.5, "bytes_32k": 9}, task_drop=0.0, bytes_32k=8, unread="K as m0")
     assert unread == "mine: no query read K as m0, so gate.task_drop=0.5 cannot pass."
 
@@ -91,3 +94,14 @@ def test_a_report_is_gated_on_the_columns_of_its_folders(study, tmp_path):
     with pytest.raises(kvlab.JobError, match=r"beaten: bytes_32k is 2.013e\+08, above") as raised:
         kvlab.run(*report, "gate.bytes_32k=2e8")
     assert "twin" not in str(raised.value)
+
+
+def test_an_interval_of_the_first_release_passes_no_gate():
+    assert "release 0.1.0" in breaches({"task_drop_high": 0.02}, task_drop_high=0.0199, task_cut_off=None)[0]
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_a_report_on_no_jobs_passes_no_gate(study, tmp_path):
+    pd.read_parquet(study / "summary.parquet").iloc[:0].to_parquet(tmp_path / "summary.parquet")
+    with pytest.raises(kvlab.InputError, match="hold no job"):
+        kvlab.run("runner=report", f"out={tmp_path}", "gate.kl=0.01")

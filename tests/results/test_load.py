@@ -103,7 +103,7 @@ def test_pairing_separates_jobs_whose_own_intervals_overlap(tmp_path):
 def test_noise_is_a_tie(study):
     comparison = kvlab.load(study).compare("four", "twin")
     assert comparison.winner is None
-    assert "a tie" in repr(comparison)
+    assert "no proven difference" in repr(comparison)
 
 
 def test_whole_windows_are_resampled_if_either_job_asks(tmp_path):
@@ -166,3 +166,11 @@ assert not {{"torch", "transformers", "matplotlib.pyplot"}} & set(sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_job_with_an_unread_codec_wins_no_comparison(tmp_path):
+    add_job(tmp_path, "unread", 16.0, 0.0, unread="K as m0")
+    add_job(tmp_path, "read", 4.0, 0.01)
+    rebuild(tmp_path)
+    with pytest.raises(InputError, match="'unread' only looks lossless, as no query read K as m0"):
+        kvlab.load(tmp_path).compare("read", "unread")

@@ -51,7 +51,7 @@ def test_jobs_are_ranked_by_score_then_kl_everywhere(scored):
     for text in (repr(results), results.to_latex(), results._repr_html_(), page_of(results)):
         shown = re.findall(r"([\d.]+)\\?% \(100\.0", text)
         assert shown == ["100.0", "100.0", "97.9", "66.7"]
-        assert "ties in task score" in text and "same for" not in text
+        assert "no proven difference in task score" in text and "same for" not in text
     assert results.tasks.groupby("job")["score"].sum().tolist() == [96, 96, 94, 64]
 
 
@@ -111,7 +111,7 @@ def test_compare_goes_by_task_score_and_calls_a_tie_a_tie(scored):
     assert clear.to_frame().loc["task_score", "difference"] == pytest.approx(30 / 96)
     assert results.compare("misleading", "small").winner == "small"
     assert (open_.winner, open_.task_score.tie, open_.kl.tie, open_.contexts) == (None, True, False, 24)
-    assert f"a tie in task score. About {open_.contexts_needed} contexts" in repr(open_)
+    assert f"no proven difference in task score. About {open_.contexts_needed} contexts" in repr(open_)
     row = results.rankings[0].rows[2]
     assert (-open_.task_score.high, -open_.task_score.low) == pytest.approx(
         (row["task_drop_low"], row["task_drop_high"])

@@ -12,6 +12,7 @@ from kvlab.results.answers import summarize_answers
 from kvlab.results.intervals import drop_interval
 from kvlab.results.report.verdict import verdict
 from kvlab.results.verdict import contexts_to_keep, judge
+from kvlab.search.budget import Target
 
 JUST_PAST, TRIALS = 0.0201, 150
 
@@ -21,6 +22,7 @@ def figures(drops, windows):
     return {"task_drop": np.mean(drops), "task_drop_low": low, "task_drop_high": high} | {
         "task_contexts": len(set(windows)),
         "task_score_ref": 0.9,
+        "task_cut_off": 0,
     }
 
 
@@ -50,7 +52,7 @@ def test_a_clear_loss_loses_and_one_near_the_limit_is_unsettled():
         (clean(200) | {"unread": "K as m0"}, "no answer read K as m0"),
         (clean(200, cut_off=np.arange(200) < 3), "cut off 3 of the replies"),
         (clean(200) | {"task_cut_off": None, "arguments_agreement": 0.9}, "changed tool calls"),
-        (clean(6) | {"task_drop": -0.1, "task_drop_high": -0.05}, "allows a loss of 33.2 points"),
+        (clean(200) | {"task_cut_off": None}, "may be too narrow"),
     ],
 )
 def test_flawed_evidence_settles_nothing(row, reason):
@@ -112,3 +114,17 @@ def test_the_report_names_no_policy_on_the_six_contexts_of_a_published_study():
     (ranking,) = kvlab.load(Path(__file__).parents[2] / "results/tasks_1700m").rankings
     assert {row["verdict"] for row in ranking.rows} == {"unsettled", "loses"}
     assert verdict(ranking).startswith("No policy here is shown to keep its answers.")
+
+
+def test_contexts_of_unequal_sizes_are_told_how_many_they_take():
+    def unchanged(contexts):
+        windows = np.arange(contexts).repeat(np.resize([1, 8, 8], contexts))
+        return judge(figures(np.zeros(len(windows)), windows))
+
+    assert "takes 209 contexts or more, not 150" in unchanged(150).reason
+    assert unchanged(210).name == "keeps"
+
+
+@pytest.mark.parametrize("target", [Target(bits=16), Target(kl=0.01)])
+def test_a_result_with_an_unread_codec_meets_no_budget(target):
+    assert target.miss({"kl": 0.0, "unread": "K as m0"}, 16, fixed_rate=True) == "no query read K as m0"

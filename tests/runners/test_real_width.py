@@ -31,11 +31,12 @@ JOBS = {
 }
 # In a process of its own, since the fault that this guards against can hang, and threads would upset tests that fork.
 SCRIPT = """
-import json, sys
+import contextlib, json, sys
 import kvlab
 
 for runner, overrides in json.loads(sys.argv[1]).items():
-    kvlab.run(*f"runner={runner} model=hf model.name=wide backend.threads=2 {overrides} out={runner}".split())
+    with contextlib.suppress(kvlab.JobError):  # so little text may miss a budget; a failed job shows in the summary
+        kvlab.run(*f"runner={runner} model=hf model.name=wide backend.threads=2 {overrides} out={runner}".split())
 kvlab.run("runner=report", "out=evaluate")
 """
 

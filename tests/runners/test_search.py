@@ -166,8 +166,8 @@ def test_shared_sliding_and_latent_caches_are_searched(family, tmp_path, monkeyp
 
 def test_only_a_winner_gets_the_recall_check_and_only_unless_it_is_turned_off(found):
     own, rivals, text = rows(found, "all")
-    assert (own["task_contexts"], own["task_answers"]) == (6, 72)
-    assert "of 72 lookups" in text
+    assert (own["task_contexts"], own["task_answers"]) == (8, 96)
+    assert "of 96 lookups" in text
     assert "too low to tell" in own["remarks"]
     assert set(found.table("tasks")["job"]) == {own["job"]}
     assert rivals["task_score"].isna().all()

@@ -96,7 +96,7 @@ def legend(ranking: Ranking) -> dict[str, str]:
         "*": f"on the Pareto front of {MEASURES.get(ranking.measure or '')} against bits",
         "d": "bits declared by its codec, not counted: kept off the front",
         "u": "not ranked, as no query read one of its codecs",
-        "=": f"ties in {'task score' if ranking.by_tasks else 'KL'} with the row above",
+        "=": f"no proven difference in {'task score' if ranking.by_tasks else 'KL'} from the row above",
     }
     used = "".join(map(marks, ranking.rows))
     return {mark: meaning for mark, meaning in meanings.items() if mark in used}

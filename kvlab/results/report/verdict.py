@@ -35,7 +35,7 @@ def verdict(ranking: Ranking) -> str:
 
 
 def _evidence(row: Row) -> str:
-    length = f" of about {row['task_length']:.0f} tokens" if pd.notna(row["task_length"]) else ""
+    length: str = f" of about {row['task_length']:.0f} tokens" if pd.notna(row["task_length"]) else ""
     return (
         f"It scores {row['task_score']:.1%} against the unquantized model's {row['task_score_ref']:.1%}, on "
         f"{count(int(row['task_answers']), 'answer')} in {count(int(row['task_contexts']), 'context')}{length}."
