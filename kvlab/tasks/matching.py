@@ -5,25 +5,62 @@ import unicodedata
 from collections import Counter
 from decimal import Decimal
 
-_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2212", "''\"\"--")
-# Thai, Lao, Japanese and Chinese put no spaces between words, nor does Korean before a particle. They go by character.
-_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7a3"
+_PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2012\u2013\u2212\u2044\u066b\u066c", "''\"\"----/.,")
+# Thai, Lao, Burmese, Khmer, Japanese and Chinese put no spaces between words, nor does Korean before a particle. They
+# go by character, except that a run of katakana or of Chinese numerals is one word.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7a3"
+_TONES = (
+    "\u0e31\u0e34-\u0e3a\u0e47-\u0e4e\u0eb1\u0eb4-\u0ebc\u0ec8-\u0ecd"  # written above or below a Thai or Lao letter
+)
+_POWERS = "十百千万萬亿億"
+_RUN = rf"[\u30a1-\u30fa\u30fc]+|[零一二两三四五六七八九{_POWERS}]+|[{_UNSPACED}][{_TONES}]*"
 _MARKS = "\u0300-\u036f\u0900-\u0963\u0966-\u0dff"  # accents and Indic vowel signs, which \w leaves out
 _LETTER = rf"(?:[^\W_{_UNSPACED}]|[{_MARKS}])"
-_WORD = rf"[{_UNSPACED}]|{_LETTER}+(?:(?:_|'(?=t\b)|(?<=\d)[.:/](?=\d)){_LETTER}+)*"
+_WORD = rf"{_RUN}|{_LETTER}+(?:(?:_|'(?=t\b)|(?<=\d)[.:/^](?=\d)){_LETTER}+)*"
+_UNIT = rf"(?:[kcm]?m|[km]?g|m?l|ms|min|h|[kmgt]i?b|[kmg]?hz|k?wh?|mph|lbs?|oz|ft|px|[ap]m|st|nd|rd|th)(?!{_LETTER})"
 # A hyphen after a word or a number is no sign. Digits with a leading zero are an id, which is a word.
 _NUMBER = (
-    rf"(?P<sign>(?<!{_LETTER})(?<![-)%])-)?(?P<currency>[$€£¥])?"
-    r"(?P<digits>(?>(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|[1-9]\d*|0)(?:\.\d+)?|(?<![\w.])\.\d+)(?:e[-+]?\d{1,3})?))"
-    rf"(?!{_LETTER}|_{_LETTER}|[.:/]\d)"
+    rf"(?P<sign>(?<!{_LETTER})(?<![-)%])-)?(?P<currency>[$£¥\u20a0-\u20bf])?(?P<digits>(?>"
+    r"(?:(?:[1-9]\d{0,2}(?:(?:,\d\d)+,\d{3}|(?:,\d{3})+)(?!\d)|[1-9]\d*|0)(?:\.\d+)?|(?<![\w.])\.\d+)(?:e[-+]?\d{1,3})?"
+    rf"))(?:(?={_UNIT})|(?!{_LETTER}|_{_LETTER}|[.:/^]\d|[{_POWERS}]))"
 )
 _PIECE = re.compile(rf"{_NUMBER}|{_WORD}|\S")
-_ITEM = re.compile(r"(?:^|(?<=[.:!?] ))[ \t#*(]*(?P<step>step )?(?P<number>\d{1,3})[.):]\**[ \t]+(?=\S)", re.I | re.M)
-_SEQUELS = "\0", "\0\n2. \0"  # any text, and one that makes a list of a "1." that has gone before
+_ITEM = re.compile(
+    r"(?:^|(?<=[.,:;!?] )|(?<=[。:;])|(?= \(\d))[ \t#*(]*(?P<step>step |步骤)?(?P<number>\d{1,3})"
+    r"(?:[.):、]\**(?:[ \t]+|(?=[^\W\d]))|(?(step)\**(?: ?[-:\u2014]\s*|\s*\n\s*)|(?!)))(?=\S)",
+    re.IGNORECASE | re.MULTILINE,
+)
+# The ways in which a reply may go on: with any text, a second item, more digits, or a step's title.
+_SEQUELS = "\0", "\0\n2. \0", "000", ": \0"
+
+# These come before NFKC, which would merge 10² into 102, 1½ into 11/2, and two Chinese clauses into one number.
+_RESPELLINGS = (
+    (re.compile(r"(?<=[0-9])(?=[⁰¹²³⁴-⁹])"), "^"),
+    (re.compile(r"(?<=[0-9])(?=[¼-¾⅐-⅞])|(?<=[0-9]\uff0c)"), " "),
+    (re.compile(r"(?<=\d)(?:['\u2019\xa0\u2009\u202f]|\\,|\{,\})(?=\d{3}(?!\d))"), ","),  # thousands, also in LaTeX
+    (re.compile(r"(?<=\d)T(?=\d\d:)"), " "),  # between a date and its time
+    (re.compile(r"[\u0591-\u05bd\u064b-\u0652]"), ""),  # Hebrew and Arabic are written with or without their vowels
+)
+_OTHER_DIGIT = re.compile(r"[^\D0-9]")
+# These could be lists of numbers, and are read as one number only where one is looked for.
+_DECIMAL_COMMA = re.compile(
+    r"(?<![\w,.])(\d+|\d{1,3}(?:[. ]\d{3})+),(\d\d?|\d{4,}|(?<=\b0,)\d{3})(?![,.]?\d)", re.ASCII
+)
+_SPACED_THOUSANDS = re.compile(r"(?<![\w,.])[1-9]\d?(?: \d{3})+(?!\d)", re.ASCII)
+_MONTH_AND_DAY = re.compile(r"(?<=\d{4})-\d\d?-\d\d?(?!\d)")
 
 
 def _normalized(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).translate(_STRAIGHT)
+    for pattern, replacement in _RESPELLINGS:
+        text = pattern.sub(replacement, text)
+    text = unicodedata.normalize("NFKC", text).translate(_PLAIN)
+    return _OTHER_DIGIT.sub(lambda digit: str(int(digit[0])), text)
+
+
+def _with_whole_numbers(text: str) -> str:
+    """`text` in which no part of 3,14 or 1 250, and no month or day of 2024-12-31, stands as a number of its own."""
+    text = _DECIMAL_COMMA.sub(lambda found: f"{re.sub('[. ]', '', found[1])}.{found[2]}", text)
+    return _MONTH_AND_DAY.sub(" ", _SPACED_THOUSANDS.sub(lambda found: found[0].replace(" ", ""), text))
 
 
 def _pieces(text: str) -> list[str | Decimal]:
@@ -57,7 +94,7 @@ def holds(text: str, answer: str) -> bool:
     if not (len(answer) == 1 and answer.isalpha()):
         text, answer = text.casefold(), answer.casefold()
     wanted = _pieces(answer)
-    pieces = _pieces(_without_numbering(text) if len(wanted) == 1 else text)
+    pieces = _pieces(_with_whole_numbers(_without_numbering(text)) if len(wanted) == 1 else text)
     return any(pieces[at : at + len(wanted)] == wanted for at, piece in enumerate(pieces) if piece == wanted[0])
 
 
