@@ -8,7 +8,8 @@ from kvlab.errors import InputError, require
 
 Message = dict[str, Any]
 
-ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython", "observation")
+SYSTEM_ROLES = ("system", "developer")
+ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool", "function", "ipython", "observation")
 REASONING = ("reasoning_content", "thinking", "reasoning")  # servers and templates differ in the name
 _SHAPE = 'Each line must look like {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", ...}]}.'
 

@@ -13,7 +13,7 @@ from copy import deepcopy
 from itertools import islice, takewhile
 from typing import Any
 
-from kvlab.data.messages import Message, function_of
+from kvlab.data.messages import SYSTEM_ROLES, Message, function_of
 from kvlab.data.template import Template, agreement
 from kvlab.errors import InputError
 
@@ -25,7 +25,12 @@ _MARK = re.compile(r"~73019458(\d+)([a-z]+\d*)\^")
 _ENDING = re.compile(r"(?:\s|<[^<>]*>|/\w+)*\Z")
 # A reply is rendered after at least this many earlier messages, not all, so that time stays linear.
 _CONTEXT = 16
-_SYSTEM = ("system", "developer")
+
+
+def recent_history(messages: list[Message], index: int) -> list[Message]:
+    """Enough of the messages before `index` to show how a template writes that one."""
+    first = next((at for at in range(index - _CONTEXT, 0, -1) if messages[at]["role"] == "user"), 0)
+    return messages[: first and messages[0]["role"] in SYSTEM_ROLES] + messages[first:index]
 
 
 def _marked(message: Message, index: int, blanks: bool) -> Message:
@@ -92,7 +97,7 @@ class Transcript:
         """In `text`: the last mark shared with `rendering`, where they part, and the rest of `rendering`."""
         probe, places = _unmarked(rendering)
         # System messages are no anchors, because templates move them.
-        shared = [key for key in places if key in self._places and self._plain[key[0]]["role"] not in _SYSTEM]
+        shared = [key for key in places if key in self._places and self._plain[key[0]]["role"] not in SYSTEM_ROLES]
         anchor, tail = (self._places[shared[-1]], probe[places[shared[-1]] :]) if shared else (0, probe)
         agreed = agreement(tail, self.text[anchor : anchor + len(tail)])
         return anchor, anchor + agreed, tail[agreed:]
@@ -128,8 +133,7 @@ class Transcript:
         unmarked = "tool_calls" in messages[index] and self._template.omits_call_names
         if fields and not unmarked and all(place is None for place in fields.values()):
             return []
-        first = next((at for at in range(index - _CONTEXT, 0, -1) if messages[at]["role"] == "user"), 0)
-        history = messages[: first and messages[0]["role"] in _SYSTEM] + messages[first:index]
+        history = recent_history(messages, index)
         start, upto = self._start(history), [*history, messages[index]]
         content, call = fields.get("content"), fields.get("call0")
         if not (content and call and content > call):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -92,8 +93,10 @@ class Replier:
         if case.context:
             feed(model, cache, [case.context])
         size = 1 if cache.is_recurrent else self.batch_size  # padding after the context would enter a recurrent state
+        # What all questions from one on share is the least that any two neighbours among them do.
+        neighbours = [shared_length(a.ids[:-1], b.ids[:-1]) for a, b in pairwise([*case.asks, case.asks[-1]])]
         for first in range(0, len(case.asks), size):
-            if (shared := shared_length(*(ask.ids[:-1] for ask in case.asks[first:]))) > fed:
+            if (shared := min(neighbours[first:])) > fed:
                 feed(model, cache, [case.asks[first].ids[fed:shared]])
                 fed = shared
             pairs = zip(case.asks[first : first + size], drafts[first:], strict=False)

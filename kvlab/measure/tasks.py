@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from kvlab.cache.accounting import Ledger
-from kvlab.data.tokenizer import decode
+from kvlab.data.tokenizer import Tokenizer, decode
 from kvlab.data.windows import Corpus
 from kvlab.errors import require
 from kvlab.files.disk import hash_json
@@ -17,10 +17,11 @@ from kvlab.measure.outcome import Outcome
 from kvlab.measure.replies import Replier, Row
 from kvlab.models.paged import check_holds_bytes
 from kvlab.models.positions import RopeSwitch
+from kvlab.numerics.sequences import shared_length
 from kvlab.policies.plan import Plan, make_plan
 from kvlab.results.answers import summarize_answers
 from kvlab.tasks.cases import Case
-from kvlab.tasks.needles import Prompt
+from kvlab.tasks.needles import Prompt, Question
 
 Cases = Sequence[Case | Prompt]
 
@@ -95,9 +96,9 @@ def _table(cases: Cases, rows: Sequence[list[Row]]) -> pd.DataFrame:
     )
     table.insert(3, "number", table.groupby("window").cumcount())
     if "at_stake_ref" in table:
-        # A turn of plain text counts as the other turns of its conversation do, and as nothing if there are none.
-        stakes = table["at_stake_ref"].mask(table["task"] == "questions", table["score_ref"])
-        table["at_stake_ref"] = stakes.fillna(stakes.groupby(table["window"]).transform("mean")).fillna(0)
+        # A turn of plain text counts as the log's turns with calls or JSON do, and as nothing if there are none.
+        stakes = table["at_stake_ref"].fillna(table["at_stake_ref"].mean()).fillna(0)
+        table["at_stake_ref"] = stakes.mask(table["task"] == "questions", table["score_ref"])
     return table
 
 
@@ -108,19 +109,22 @@ def _hash(cases: Cases) -> str:
 def _lookups(
     context: Context, prompts: Iterable[Prompt], drift: pd.DataFrame
 ) -> Iterator[tuple[list[Row], pd.DataFrame]]:
-    """Greedy decoding writes an answer exactly when each of its tokens is the likeliest after those before it."""
+    """Each prompt's rows of the tasks table, and its token table along the answers."""
     for prompt, (_, tokens) in zip(prompts, drift.groupby("window"), strict=True):
-        rows = []
-        for question in prompt.questions:
-            own = tokens[tokens["position"].isin(question.queries)]
-            row: Row = {"question": question.cue, "answer": question.answer}
-            for side in ("", "_ref"):
-                right = (own[f"top1{side}"] == own["token_id"]).tolist()
-                written = (
-                    own[f"top1{side}"].astype(int).tolist()[: [*right, False].index(False) + 1]
-                )  # to the first slip
-                row |= {f"output{side}": decode(context.tokenizer, written), f"score{side}": float(all(right))}
-                row[f"answer_logprob{side}"] = -own[f"nll{side}"].sum()
-            place = {"depth": question.depth, "distance": question.queries[0] + 1 - question.needle}
-            rows.append(row | {"same_text": row["output"] == row["output_ref"], **place})
-        yield rows, tokens
+        rows = [_lookup(context.tokenizer, question, tokens) for question in prompt.questions]
+        yield rows, tokens[~tokens["position"].isin([question.after for question in prompt.questions])]
+
+
+def _lookup(tokenizer: Tokenizer, question: Question, tokens: pd.DataFrame) -> Row:
+    """Greedy decoding writes an answer exactly when each of its tokens is the likeliest, and no digit follows them."""
+    own, after = tokens[tokens["position"].isin(question.queries)], tokens[tokens["position"] == question.after]
+    row: Row = {"question": question.cue, "answer": question.answer}
+    for side in ("", "_ref"):
+        likeliest = [int(token) for token in (*own[f"top1{side}"], *after[f"top1{side}"])]
+        right = shared_length(likeliest, own["token_id"].tolist())
+        found, output = decode(tokenizer, likeliest[:right]), decode(tokenizer, likeliest[: right + 1])
+        score = right == len(own) and not output.removeprefix(found)[:1].isdigit()
+        row |= {f"output{side}": found if score else output, f"score{side}": float(score)}
+        row[f"answer_logprob{side}"] = -own[f"nll{side}"].sum()
+    place = {"depth": question.depth, "distance": question.queries[0] + 1 - question.needle}
+    return row | {"same_text": row["output"] == row["output_ref"], **place}

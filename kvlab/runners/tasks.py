@@ -140,6 +140,11 @@ class Tasks(Runner):
             )
             cases.append(case)
         remarks = own.remarks()
+        if len(origins) < len(cases):
+            remarks.append(
+                f"{len(cases)} prompts or conversations of {path} count as {len(origins)} in the intervals, because "
+                "they repeat most of one another's text."
+            )
         if len(origins) < (self.samples or 0):
             remarks.append(f"{path} has only {len(origins)} of the {self.samples} contexts asked for.")
         for remark in remarks:

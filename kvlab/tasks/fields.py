@@ -1,7 +1,8 @@
 """Telling the metadata on a line of a task file from fields that could hold part of its prompt."""
 
 import re
-from collections.abc import Container
+from collections import Counter
+from collections.abc import Container, Iterator
 from typing import Any
 
 from kvlab.errors import require
@@ -9,7 +10,7 @@ from kvlab.tasks.matching import words
 
 # These patterns are matched against a field's name in snake_case.
 _METADATA = re.compile(
-    r"_.*|(.*_)?(ids?|uuid|meta|metadata|tags)|notes?|comments?|explanation|rationale|solution|usage|stop|tool_choice"
+    r"(_.*)?|(.*_)?(ids?|uuid|meta|metadata|tags)|notes?|comments?|explanation|rationale|solution|usage|stop|tool_choice"
 )
 _METADATA_IF_SHORT = re.compile(
     r"(.*_)?(idx|index|url|path|file|date|time|timestamp|at|by|name|type|tag|labels?|title|source|version|model)"
@@ -22,20 +23,55 @@ _PROMPT = re.compile(
     r"|option|choice|candidate|ending|image|audio|video)s?(_?\d+|_[a-j])?|[a-h]|op[a-h]|(answer|ans|sol)(_?\d+|_[a-j])"
     r"|(context|prompt|image|audio|video)_(url|path|file)s?|chat_template.*"
 )
+_GOLD = re.compile(r"(.*_)?(answer|target|gold|expected|reference|truth|correct|output|prediction|result)s?(_.*)?")
 _LONGEST_LABEL, _LONGEST_TITLE = 64, 200  # characters
 
 
 def require_all_used(record: dict[str, Any], used: Container[str], where: str, fix: str) -> None:
     """Refuse a field that is not `used`, unless its name or its value shows that it is no part of the prompt."""
+    for key, name, value in _unused(record, used):
+        is_title = _METADATA_IF_SHORT.fullmatch(name) and len(str(value)) <= _LONGEST_TITLE
+        require(not _PROMPT.fullmatch(name) and (is_title or _is_label(value)), _refusal(key, where, fix))
+
+
+class Bystanders:
+    """Finds a field of one word or number that the questions need, though it looks like metadata on any one line.
+
+    On most of its lines the question names that field or the answer repeats it, and the prompt lacks its value.
+    """
+
+    def __init__(self, used: Container[str], fix: str) -> None:
+        self._used, self._fix = used, fix
+        self._votes: Counter[str] = Counter()
+        self._first: dict[str, str] = {}  # the first line that needs each field
+
+    def see(self, record: dict[str, Any], where: str, context: str, question: str, answers: Container[Any]) -> None:
+        for key, name, value in _unused(record, self._used):
+            if not (_METADATA_IF_SHORT.fullmatch(name) or _GOLD.fullmatch(name)):
+                text, named = str(value), re.search(rf"(?i)\b{re.escape(name).replace('_', '[ _]?')}\b", question)
+                needed = (named or text in answers) and text not in question and text not in context
+                self._votes[key] += 1 if needed else -1
+                if needed:
+                    self._first.setdefault(key, where)
+
+    def require_metadata(self) -> None:
+        for key, where in self._first.items():
+            require(self._votes[key] <= 0, _refusal(key, where, self._fix))
+
+
+def _unused(record: dict[str, Any], used: Container[str]) -> Iterator[tuple[str, str, Any]]:
+    """The key, its name in snake_case and the value of each field that is not used, empty or plainly metadata."""
     for key, value in record.items():
         name = re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", key.strip()).lower()
         if key not in used and value not in (None, "", [], {}) and not _METADATA.fullmatch(name):
-            is_title = _METADATA_IF_SHORT.fullmatch(name) and len(str(value)) <= _LONGEST_TITLE
-            require(
-                not _PROMPT.fullmatch(name) and (is_title or _is_label(value)),
-                f"{where}: the field '{key}' could hold part of the prompt, and the model would not see it. {fix} "
-                "If it is metadata, move it under 'metadata'.",
-            )
+            yield key, name, value
+
+
+def _refusal(key: str, where: str, fix: str) -> str:
+    return (
+        f"{where}: the field '{key}' could hold part of the prompt, and the model would not see it. {fix} "
+        "If it is metadata, move it under 'metadata'."
+    )
 
 
 def _is_label(value: Any) -> bool:

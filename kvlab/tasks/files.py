@@ -9,14 +9,16 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from kvlab.data.messages import ROLES, Message, convert_arguments, function_of, read_messages
+from kvlab.data.messages import ROLES, SYSTEM_ROLES, Message, convert_arguments, function_of, read_messages
 from kvlab.data.tokenizer import require_unicode
 from kvlab.errors import InputError, require, suggest
 from kvlab.files.text import json_lines
 from kvlab.tasks.cases import origin_of
-from kvlab.tasks.fields import require_all_used
+from kvlab.tasks.fields import Bystanders, require_all_used
+from kvlab.tasks.origins import conversation_origins, merge_origins
 
 _SHAPE = 'A line is {"context": "...", "question": "...", "answer": "..."}, or a conversation, {"messages": [...]}.'
+_QUESTION_FIELDS, _INTO_QUESTION = ("context", "question", "answer"), "Write it into 'context' or 'question'."
 _DEEPEST = 64  # levels of JSON. Templates and comparisons recurse through them
 
 
@@ -33,6 +35,11 @@ class Document:
     origin: str  # the same for the entries that repeat one context
     lines: list[Line] = field(default_factory=list)
 
+    @property
+    def question_text(self) -> str:
+        """A question without a context, which may have a document written into it."""
+        return "" if self.context.strip() else self.lines[0].question
+
 
 @dataclass(frozen=True)
 class Conversation:
@@ -42,16 +49,24 @@ class Conversation:
     turns: list[int]  # the messages that are replayed
     origin: str = ""
 
+    @property
+    def question_text(self) -> str:
+        """What the last turn replies to, less any system prompt. A document may be written into it."""
+        asked = self.messages[: self.turns[-1]]
+        return "\n".join(message["content"] for message in asked if message["role"] not in SYSTEM_ROLES)
+
 
 def read_task_file(path: Path, key: str = "messages") -> list[Document | Conversation]:
     """In the order of their first lines. Questions without a context are independent, so each stands alone."""
     found: dict[tuple[str, str], Document | Conversation] = {}
+    bystanders = Bystanders(_QUESTION_FIELDS, _INTO_QUESTION)
     for where, record in json_lines(path):
         require(_depth(record) <= _DEEPEST, f"{where}: the JSON has over {_DEEPEST} levels. Mend or remove it.")
         if record.get(key) is not None or (key in record and "question" not in record):
             found[where, ""] = _conversation(record, key, where)
         else:
             context, line = _question(record, where)
+            bystanders.see(record, where, context, line.question, line.answers)
             place = ("", context) if context.strip() else (where, "")
             if place not in found:
                 found[place] = Document(context, origin_of(context.strip() or line.question))
@@ -59,23 +74,17 @@ def read_task_file(path: Path, key: str = "messages") -> list[Document | Convers
             assert isinstance(document, Document)
             document.lines.append(line)
     require(found, f"{path} holds no question and no conversation. Check tasks.path.")
-    origins = _origins([entry for entry in found.values() if isinstance(entry, Conversation)])
-    return [replace(e, origin=origins[e.where]) if isinstance(e, Conversation) else e for e in found.values()]
+    bystanders.require_metadata()
+    return _with_origins(list(found.values()))
 
 
-def _origins(conversations: list[Conversation]) -> dict[str, str]:
-    """By line. A log of requests has a conversation once for each of its turns, and all those have one origin."""
-    by_prompt: dict[str, str] = {}
-    origins = {}
-    for conversation in sorted(conversations, key=lambda each: -each.turns[-1]):
-        prompts = [origin_of(json.dumps(conversation.tools, sort_keys=True))]  # a key for each number of messages
-        for message in conversation.messages[: conversation.turns[-1]]:
-            calls = [(call["name"], call["arguments"]) for call in map(function_of, message.get("tool_calls", ()))]
-            prompts.append(origin_of(prompts[-1], message["role"], message["content"], json.dumps(calls)))
-        origins[conversation.where] = by_prompt.get(prompts[-1], prompts[-1])
-        for turn in conversation.turns:
-            by_prompt.setdefault(prompts[turn], origins[conversation.where])
-    return origins
+def _with_origins(entries: list[Document | Conversation]) -> list[Document | Conversation]:
+    logs = conversation_origins(
+        {e.where: (e.messages, e.tools, e.turns) for e in entries if isinstance(e, Conversation)}
+    )
+    origins = [logs[entry.where] if isinstance(entry, Conversation) else entry.origin for entry in entries]
+    merged = merge_origins((entry.question_text, origin) for entry, origin in zip(entries, origins, strict=True))
+    return [replace(entry, origin=merged[origin]) for entry, origin in zip(entries, origins, strict=True)]
 
 
 def _depth(record: dict[str, Any]) -> int:
@@ -87,7 +96,7 @@ def _depth(record: dict[str, Any]) -> int:
 
 
 def _question(record: dict[str, Any], where: str) -> tuple[str, Line]:
-    others = {key.strip().lower(): key for key in record if key not in ("context", "question", "answer")}
+    others = {key.strip().lower(): key for key in record if key not in _QUESTION_FIELDS}
     for name in ("question", "answer", "context"):
         if name not in record and (near := get_close_matches(name, others, 1, 0.75)):
             raise InputError(f"{where} has no field '{name}', but has '{others[near[0]]}'. Rename it.")
@@ -95,7 +104,7 @@ def _question(record: dict[str, Any], where: str) -> tuple[str, Line]:
             name == "context" or record.get(name) is not None,
             f"{where}: the field '{name}' is missing or null. {_SHAPE} tasks.field names another key for messages.",
         )
-    require_all_used(record, ("context", "question", "answer"), where, "Write it into 'context' or 'question'.")
+    require_all_used(record, _QUESTION_FIELDS, where, _INTO_QUESTION)
     context = "" if record.get("context") is None else _text(record["context"], "context", where)
     question = _text(record["question"], "question", where)
     require(question.strip(), f"{where}: the field 'question' is empty. Write the question, or remove the line.")

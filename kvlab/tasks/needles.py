@@ -38,6 +38,7 @@ class Question:
     answer: str
     needle: int  # the position of the answer's first token in the document
     queries: tuple[int, ...]  # the positions that predict the answer's tokens
+    after: int | None  # the position that predicts what follows the answer, unless its last token holds that too
 
 
 @dataclass(frozen=True)
@@ -170,7 +171,8 @@ def _fit(
         first = at + len(ask.cue)
         at = first + len(ask.answer) + 1
         queries = range(token_at(first) - 1, token_at(at - 2))
-        questions.append(Question(ask.depth, ask.cue, ask.answer, token_at(needle), tuple(queries)))
-    scored = torch.tensor([query for question in questions for query in question.queries])
+        after = queries.stop if token_at(at - 1) > queries.stop else None
+        questions.append(Question(ask.depth, ask.cue, ask.answer, token_at(needle), tuple(queries), after))
+    scored = torch.tensor([at for question in questions for at in (*question.queries, question.after) if at])
     window = Window(torch.tensor([*bos, *encoding["input_ids"]]), scored)
     return Prompt(task, length, window, token_at(document), tuple(questions))

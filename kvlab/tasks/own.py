@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from kvlab.data.messages import Message, convert_arguments, function_of
-from kvlab.data.replies import Transcript
+from kvlab.data.replies import Transcript, recent_history
 from kvlab.data.template import Template
 from kvlab.data.tokenizer import decode, encode, surely_longer
 from kvlab.errors import InputError, explained, require
@@ -33,6 +33,7 @@ class OwnCases:
         self._framing, self._limit, self._reader = framing, min(limit or MAX_LENGTH, MAX_LENGTH), framing.reader
         self._fixed = framing.new_tokens is not None
         self._dropped: dict[str, str] = {}  # what the template drops, and where it first does
+        self._token_objects: dict[int, int] = {}  # one for each id, as a log's turns would take 32 more bytes a token
 
     def case(self, entry: Document | Conversation) -> Case:
         context, asks = self._questions(entry) if isinstance(entry, Document) else self._replay(entry)
@@ -112,19 +113,21 @@ class OwnCases:
         where, message = f"{conversation.where}, message {index + 1}", conversation.messages[index]
         reasoning, content = message.get("reasoning_content", ""), message["content"]
         with explained(f"{where}: "):
-            transcript = Transcript(template, upto, tools)
+            # The last turn checks the whole conversation, so the others need only their recent messages.
+            near = upto if index == conversation.turns[-1] else [*recent_history(upto, index), upto[-1]]
+            transcript = Transcript(template, near, tools)
             self._require_short(transcript.text, content, reasoning)
             self._check_dropped(transcript, conversation.where)
-            before, written = last_reply(transcript, index)
+            before, written = last_reply(transcript, len(near) - 1)
             verbatim = upto[-1]["content"].strip() in written
             # A server with no reasoning parser logs the reasoning `inside` the content, less any mark that opened the
             # prompt. That is so if the template's prompt opens reasoning, or if the template takes it out itself.
             inside = not reasoning and reader.closes(content)
-            inside = inside and (not verbatim or reader.opens_reasoning(template.prompt(upto[:-1], tools, True)))
+            inside = inside and (not verbatim or reader.opens_reasoning(template.prompt(near[:-1], tools, True)))
             thinks = bool(reasoning) or reader.past_reasoning(content, inside) != content
             prompt = template.prompt(upto[:-1], tools, thinks)
             if not thinks and reader.opens_reasoning(prompt):  # the template has no switch for it
-                prompt = before
+                prompt = last_reply(Transcript(template, upto, tools), index)[0]
             tail, whole = (template.encoder.ids(prompt[-_TAIL:] + more) for more in ("", written))
             draft = tuple(whole[shared_length(tail, whole) :])
             calls = [Call(f["name"], f["arguments"]) for f in map(function_of, message.get("tool_calls", ()))]
@@ -132,7 +135,8 @@ class OwnCases:
             opened = reader.opens_reasoning(before) or (inside and verbatim)
             logged = reader.read(decode(tokenizer, template.encoder.ids(written)), opened, texts)
             self._check_read_back(logged, Said(reader.answer(content, inside), calls))
-        ids, content_ids = tuple(template.encoder.ids(prompt)), encode(tokenizer, content)
+        tokens, content_ids = template.encoder.ids(prompt), encode(tokenizer, content)
+        ids = tuple(map(self._token_objects.setdefault, tokens, tokens))
         room = self._room(len(ids), max(len(draft), len(content_ids) + len(encode(tokenizer, reasoning))), where)
         read = partial(reader.read, opened=reader.opens_reasoning(prompt), texts=texts)
         answer = _shown([call._asdict() for call in logged.calls]) if logged.calls else logged.text

@@ -1,9 +1,13 @@
+from types import SimpleNamespace
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 import kvlab
 from kvlab.measure import reference
+from kvlab.measure.tasks import lookup_table
 from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 from kvlab.runners import retrieval
 from kvlab.tasks import needles
@@ -37,7 +41,7 @@ def test_an_answer_matches_only_if_its_every_token_is_the_likeliest(tmp_path, mo
 
     def rigged(tokenizer, length, depth, seed):
         prompt = write(tokenizer, length, depth, seed)
-        ids, scored = prompt.window.ids, prompt.window.scored
+        ids, scored = prompt.window.ids, torch.tensor(prompt.questions[0].queries)
         options = {"max_new_tokens": len(scored), "do_sample": False, "eos_token_id": None}
         ids[scored + 1] = model.generate(ids[None, : scored[0] + 1], **options)[0, scored + 1]
         ids[scored[-1] + 1] = (ids[scored[-1] + 1] + int(depth)) % 256
@@ -50,6 +54,18 @@ def test_an_answer_matches_only_if_its_every_token_is_the_likeliest(tmp_path, mo
     assert not table["exact_match"].any()
     assert results.summary[["exact_match", "exact_match_ref"]].to_numpy().tolist() == [[0, 0.5]]
     assert ["unquantized", "1/2", "1/2"] in [line.split() for line in repr(results).splitlines()]
+
+
+@pytest.mark.parametrize(("following", "score"), [("\n", 1), (".", 1), ("3", 0)])
+def test_an_answer_that_another_digit_follows_is_wrong(following, score):
+    tokenizer = tiny_tokenizer()
+    prompt = needles.key_value(tokenizer, 200, [0.5], 1, "seed")
+    answer, scored = prompt.questions[0].answer, prompt.window.scored
+    right, written = prompt.window.ids[scored + 1].tolist(), tokenizer.encode(answer + following)
+    drift = pd.DataFrame({"position": scored, "token_id": right, "top1_ref": right, "top1": written})
+    table = lookup_table(SimpleNamespace(tokenizer=tokenizer), [prompt], drift.assign(window=0, nll=1, nll_ref=1))
+    row = table.loc[0, ["score_ref", "score", "output", "answer_logprob"]].tolist()
+    assert row == [1, score, answer if score else answer + following, -4]
 
 
 @pytest.mark.parametrize("prefill", ["stored", "exact"])

@@ -97,7 +97,7 @@ def test_a_turn_is_kept_if_its_calls_are_the_logs_or_the_unquantized_models(run)
     assert results.tasks["score"].tolist() == [0, 1, 1, 0, 1, 0]
     assert results.tasks["word_f1"].dropna().tolist() == [0, 0, 0]
     columns = ["task_drop", "task_at_stake", "task_cut_off", "changed_call", "tool_match", "arguments_match"]
-    assert results.summary.loc[0, columns].tolist() == pytest.approx([1 / 2, 1 / 2, 0, 2 / 4, 2 / 3, 1 / 3])
+    assert results.summary.loc[0, columns].tolist() == pytest.approx([1 / 2, 1, 0, 2 / 4, 2 / 3, 1 / 3])
     report = report_html(results.rankings, results.failures, [])
     assert report.index("The tool calls that a policy changed") < report.index("<mark>refund") < report.index("<h2>")
     printed = repr(results)
@@ -111,7 +111,14 @@ def test_turns_with_nothing_to_lose_settle_nothing(run, reply):
     assert summary.loc[0, ["task_drop", "task_at_stake", "verdict"]].tolist() == [0, 0, "unsettled"]
 
 
+def test_a_log_in_which_few_turns_have_calls_can_pass_a_gate(run):
+    rows = [(log("Yes.", f"Go {number}."), "Yes.<eos>", "No.<eos>") for number in range(6)]
+    summary = run([*rows, (log(None), call("refund", 1), call("refund", 1))], "gate.task_drop=0.02").summary
+    assert summary.loc[0, ["task_drop", "task_at_stake"]].tolist() == [0, 1]
+
+
 def test_a_repeated_context_counts_once(run):
     results = run([(log("[1]"), "[1]<eos>", "[1]<eos>")] * 6, "tasks.limit=0.5")
     assert results.tasks[["window", "number"]].to_numpy().tolist() == [[0, number] for number in range(6)]
     assert results.summary.loc[0, ["task_contexts", "verdict"]].tolist() == [1, "unsettled"]
+    assert "6 prompts or conversations of" in results.summary.loc[0, "remarks"]

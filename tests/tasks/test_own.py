@@ -254,6 +254,32 @@ def test_the_repeats_of_a_context_have_one_origin(cases):
     assert [origins.index(origin) for origin in origins] == [0, 0, 2, 2, 2, 5, 5, 5, 5, 9]
 
 
+def test_questions_with_one_document_written_into_them_have_one_origin(cases):
+    rooms, floors = ("".join(f"{name} {number} is free. " for number in range(20)) for name in ("Room", "Floor"))
+    texts = [rooms + "Which?", rooms + "How many?", "Which? " + floors, "How many? " + floors, "Which?", "Which one?"]
+    lines = [{"question": text, "answer": 1} for text in texts]
+    lines += [{"messages": [USER | {"content": rooms + text}, said("a")]} for text in ("Why?", floors)]
+    origins = [case.origin for case in cases(lines, "hermes")]
+    assert [origins.index(origin) for origin in origins] == [0, 0, 2, 2, 4, 5, 0, 7]
+
+
+def test_a_field_of_one_word_is_refused_if_the_questions_need_it(cases):
+    for line in ({"question": "Translate {word}.", "word": "Haus"}, {"wissen": 4831, "answer": 4831}):
+        with pytest.raises(InputError, match=r"line 2: the field '(word|wissen)' could hold"):
+            cases([LINE, LINE | line])
+    by_chance = [LINE | {"steps": 3, "answer": number, "gold": number} for number in (3, 4)]
+    assert len(cases([*by_chance, LINE | {"question": "Which city is Oslo?", "city": "Oslo"}])[0].asks) == 3
+
+
+def test_each_turn_of_a_long_log_renders_its_history_once(cases, monkeypatch):
+    rendered, render = [], Template.render
+    monkeypatch.setattr(Template, "render", lambda *a, **k: rendered.append(len(a[1])) or render(*a, **k))
+    [case] = cases([{"messages": [m for number in range(30) for m in (USER, said(f"{number}."))]}], "hermes")
+    assert [ask.answer for ask in case.asks] == [f"{number}." for number in range(30)]
+    assert [text(case.context + ask.ids).count("Go.") for ask in case.asks] == list(range(1, 31))
+    assert [size for size in rendered if 20 < size < 59] == list(range(57, 20, -2))
+
+
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path):
     path, found = tmp_path / "own.jsonl", []
     for encoding, newline in (("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")):
