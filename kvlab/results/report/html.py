@@ -88,7 +88,7 @@ def choices(ranking: Ranking) -> list[Choice]:
 def _caveats(ranking: Ranking, row: Row) -> list[str]:
     others = sorted((other for other in ranking.rows if other is not row), key=lambda other: other[ranking.bits])
     ties = [other["name"] for other in others if ranking.tied(row, other)]
-    return [f"Ties in KL with {cells.who(ties, len(ranking.rows))}."] if ties else []
+    return [f"No proven difference in KL from {cells.who(ties, len(ranking.rows))}."] if ties else []
 
 
 def worst_tokens(ranking: Ranking) -> list[tuple[Row, list[Any]]]:
