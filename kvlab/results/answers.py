@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from kvlab.results.folders import Folders
 from kvlab.results.intervals import FEWEST_WINDOWS, drop_interval, score_interval
@@ -17,11 +19,12 @@ _MOST_PLACES, _MOST_LENGTHS = 6, 8
 def summarize_answers(table: pd.DataFrame) -> dict[str, Any]:
     """The summary's task columns, and `remarks`, a list of sentences. Intervals resample contexts."""
     score, reference = table["score"].to_numpy(float), table["score_ref"].to_numpy(float)
+    drops = _drops(table)
     at_stake = table.get("at_stake_ref", table["score_ref"]).astype(float)
     summary: dict[str, Any] = {
         "task_score": float(score.mean()),
         "task_score_ref": float(reference.mean()),
-        "task_drop": float((reference - score).mean()),
+        "task_drop": float(drops.mean()),
         "task_at_stake": float(at_stake.mean()),
         "task_answers": len(table),
         "task_contexts": table["window"].nunique(),
@@ -29,7 +32,7 @@ def summarize_answers(table: pd.DataFrame) -> dict[str, Any]:
         "task_cut_off": int(table["cut_off"].eq(True).sum()) if "cut_off" in table else 0,
     }
     summary["task_score_low"], summary["task_score_high"] = score_interval(score, table["window"])
-    summary["task_drop_low"], summary["task_drop_high"] = drop_interval(reference - score, table["window"])
+    summary["task_drop_low"], summary["task_drop_high"] = drop_interval(drops, table["window"])
     for flag in ANSWER_FLAGS:
         if flag in table and table[flag].notna().any():
             summary[flag] = float(table[flag].dropna().astype(float).mean())
@@ -40,6 +43,16 @@ def summarize_answers(table: pd.DataFrame) -> dict[str, Any]:
             f"not {summary['task_contexts']}. Ask for more samples, or give more contexts."
         )
     return summary | {"remarks": remarks}
+
+
+def _drops(table: pd.DataFrame) -> NDArray[np.float64]:
+    """What each answer loses. Gains make up for other losses, but are scaled down before they hide a changed call."""
+    drops = table["score_ref"].to_numpy(float) - table["score"].to_numpy(float)
+    if "changed_call" in table and (changed := table["changed_call"].eq(1).to_numpy()).any():
+        gained, lost = -drops[drops < 0].sum(), drops[(drops > 0) & ~changed].sum()
+        if gained > lost:
+            drops[drops < 0] *= lost / gained
+    return drops
 
 
 def read_answers(folders: Folders, jobs: Sequence[str]) -> dict[str, pd.DataFrame]:

@@ -38,6 +38,8 @@ def judge(row: Figures, limit: float | None = None) -> Verdict:
     if (high := row["task_drop_high"]) <= limit:
         if _from_first_release(row):
             return Verdict("unsettled", "its interval is from release 0.1.0, and may be too narrow (run the job again)")
+        if pd.notna(changed := row.get("changed_call")) and changed > limit:  # turns of text have diluted the drop
+            return Verdict("unsettled", f"it changes {changed:.1%} of the turns that have tool calls")
         return Verdict("keeps", f"its interval rules out a loss above {points(limit)}")
     reason = f"its interval allows a loss of {points(high)}"
     if limit > max(drop, 0):

@@ -40,6 +40,7 @@ _RESPELLINGS = (
     (re.compile(r"(?<=\d)(?:['\u2019\xa0\u2009\u202f]|\\,|\{,\})(?=\d{3}(?!\d))"), ","),  # thousands, also in LaTeX
     (re.compile(r"(?<=\d)T(?=\d\d:)"), " "),  # between a date and its time
     (re.compile(r"[\u0591-\u05bd\u064b-\u0652]"), ""),  # Hebrew and Arabic are written with or without their vowels
+    (re.compile(r"[\xad\u200b\u200e\u200f\ufeff]"), ""),  # invisible characters that come with pasted text
 )
 _OTHER_DIGIT = re.compile(r"[^\D0-9]")
 # These could be lists of numbers, and are read as one number only where one is looked for.
@@ -95,7 +96,7 @@ def holds(text: str, answer: str) -> bool:
         text, answer = text.casefold(), answer.casefold()
     wanted = _pieces(answer)
     pieces = _pieces(_with_whole_numbers(_without_numbering(text)) if len(wanted) == 1 else text)
-    return any(pieces[at : at + len(wanted)] == wanted for at, piece in enumerate(pieces) if piece == wanted[0])
+    return any(pieces[at : at + len(wanted)] == wanted for at, piece in enumerate(pieces) if piece in wanted[:1])
 
 
 def holds_for_good(start: str, answer: str) -> bool:

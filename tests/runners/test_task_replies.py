@@ -1,12 +1,15 @@
 """Whole jobs in which both models' replies are scripted."""
 
+import pandas as pd
 import pytest
 
 import kvlab
 from kvlab.measure import replies
 from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 from kvlab.models.replying import Reply
+from kvlab.results.answers import summarize_answers
 from kvlab.results.report.html import report_html
+from kvlab.results.verdict import judge
 from tests.data.samples import prose, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -115,6 +118,20 @@ def test_a_log_in_which_few_turns_have_calls_can_pass_a_gate(run):
     rows = [(log("Yes.", f"Go {number}."), "Yes.<eos>", "No.<eos>") for number in range(6)]
     summary = run([*rows, (log(None), call("refund", 1), call("refund", 1))], "gate.task_drop=0.02").summary
     assert summary.loc[0, ["task_drop", "task_at_stake"]].tolist() == [0, 1]
+
+
+def test_gains_on_questions_do_not_make_up_for_a_changed_call(run):
+    gained, lost = ("7<eos>", "4831<eos>"), ("4831<eos>", "7<eos>")
+    rows = [(log(None), call("lookup", 1), call("refund", 2)), *asked(gained, gained, lost)]
+    with pytest.raises(kvlab.JobError, match=r"task_drop is 0\.25, above"):
+        run(rows, "gate.task_drop=0.02")
+
+
+def test_turns_of_text_do_not_dilute_changed_calls_into_keeps():
+    table = pd.DataFrame({"window": range(400), "task": "conversations", "length": 9, "score_ref": 1.0})
+    for lost, verdict in ((0, "keeps"), (1, "unsettled")):
+        answers = table.assign(score=1.0 - lost * (table.index == 0), changed_call=pd.Series([lost, 0]))
+        assert judge(summarize_answers(answers)).name == verdict
 
 
 def test_a_repeated_context_counts_once(run):
