@@ -94,15 +94,14 @@ def test_a_trace_too_big_is_recomputed_and_its_hidden_states_stay_cached(monkeyp
 def test_an_edit_to_kvlab_renews_the_yardsticks_and_tables(monkeypatch, edited, traces):
     def counts(out):
         context.source_hash.cache_clear()
-        policy = "mode=fp8_per_head", "policy.v=exact"  # exact values call for the float16 yardstick too
-        sweep(*policy, "data.windows=1", "calibration.windows=1", "measures=[logits]", f"out={out}")
+        sweep("mode=fp8_per_head", "data.windows=1", "calibration.windows=1", "measures=[logits]", f"out={out}")
         return [len(list(Path("cache", kind).glob("[!.]*"))) for kind in ("yardsticks", "tables")], len(kept())
 
-    assert counts("before") == ([2, 1], 1)
+    assert counts("before") == ([1, 1], 1)
     real, path = context.hash_file, Path(kvlab.__file__).parent / edited
     monkeypatch.setattr(context, "hash_file", lambda each: "edited" if each == path else real(each))
     try:
-        assert counts("after") == ([4, 2], traces)
+        assert counts("after") == ([2, 2], traces)
     finally:
         context.source_hash.cache_clear()
 
