@@ -52,7 +52,7 @@ _IDS, _SHIFTS = "token_ids", "position_shifts"
 
 
 class PagedCache(LiveCache):
-    """A transformers cache that holds a policy's packed pages: `model.generate(..., past_key_values=cache)`.
+    """A transformers cache that holds a policy's packed pages: `model.generate(..., cache=cache)`.
 
     `policy` is a name such as "kivi", overrides such as "mode=m0 mode.bits=3", a YAML file, a `Policy` or a `Codec`.
     With `prefill="exact"` the first pass, the prompt, reads nothing that is stored, as in some engines.

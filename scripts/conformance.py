@@ -24,7 +24,7 @@ from kvlab.cache.accounting import EXACT_BYTES, peak_exact_bytes
 from kvlab.config.compose import compose_policy
 from kvlab.errors import InputError
 from kvlab.layout import Layer
-from kvlab.models.configs import CACHE_ARGUMENT, layout_from_config
+from kvlab.models.configs import layout_from_config
 from kvlab.models.model import Model
 from kvlab.policies.plan import make_plan
 
@@ -184,7 +184,7 @@ def differences(hf: Any, ids: torch.Tensor, stock: Any, text: torch.Tensor) -> l
     with kvlab.apply(hf, NONE):
         applied = hf(input_ids=ids).logits
     cache = kvlab.PagedCache(hf, NONE)
-    generated = hf.generate(input_ids=ids, **GREEDY, **{CACHE_ARGUMENT: cache})
+    generated = hf.generate(input_ids=ids, **GREEDY, cache=cache)
     planned = make_plan(NONE, layout_from_config(hf.config))
 
     def close(logits: torch.Tensor) -> bool:
@@ -196,7 +196,7 @@ def differences(hf: Any, ids: torch.Tensor, stock: Any, text: torch.Tensor) -> l
     checks = {
         "logits under apply": close(applied),
         "greedy text": torch.equal(generated, text),
-        "bytes": peak_exact_bytes(planned, TOKENS) == cache_bytes(getattr(stock, CACHE_ARGUMENT)),
+        "bytes": peak_exact_bytes(planned, TOKENS) == cache_bytes(stock.cache),
     }
     if all(checks.values()):  # this refusal points to kvlab.apply, so that has to be right
         model.check_head()

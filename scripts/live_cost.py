@@ -16,7 +16,6 @@ import torch
 import kvlab
 from kvlab.data.sources import Data, load_corpus
 from kvlab.models.backend import Backend
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.loading.source import ModelSource
 
 WINDOW, PIECES = 1024, [512, *[64] * 7, 48, *[1] * 16]
@@ -38,7 +37,7 @@ def main() -> None:
         cache, logits, seconds = kvlab.PagedCache(model, policy), [], []
         for piece in ids.split(PIECES, 1):
             started = time.perf_counter()
-            logits.append(model(piece, **{CACHE_ARGUMENT: cache}).logits[0])
+            logits.append(model(piece, cache=cache).logits[0])
             seconds.append(time.perf_counter() - started)
         kl = (reference.exp() * (reference - torch.cat(logits[1:-1]).log_softmax(-1))).sum(-1).mean()
         step = 1000 * statistics.median(seconds[-PIECES.count(1) :])

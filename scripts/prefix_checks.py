@@ -16,7 +16,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 import kvlab
 from kvlab.data.sources import Data, load_corpus
 from kvlab.measure.prefixes import CONTINUATION
-from kvlab.models.configs import CACHE_ARGUMENT
 
 TURNS = 10
 WAYS = ("once", "bfloat16", "turns", "no_recode")
@@ -31,7 +30,7 @@ def costs(model: Any, codec: kvlab.PrefixCodec, ids: torch.Tensor, ways: list[st
     prefix, after = ids[:-CONTINUATION], ids[-CONTINUATION:]
 
     def feed(cache: Any, tokens: torch.Tensor, kept: int = 1) -> torch.Tensor:
-        return model(tokens[None], logits_to_keep=kept, **{CACHE_ARGUMENT: cache}).logits[0].log_softmax(-1)
+        return model(tokens[None], logits_to_keep=kept, cache=cache).logits[0].log_softmax(-1)
 
     def by_turns(recode: bool) -> bytes:
         data, done = b"", 0

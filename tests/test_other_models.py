@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM
 
 import kvlab
 from kvlab.cache.tables import save_policy
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.identity import identify
 from kvlab.models.loading.tiny import tiny_model
 from tests.models.adapters import with_adapters
@@ -46,7 +45,7 @@ def files(tmp_path_factory):
     model = load(folder)
     cache = kvlab.PagedCache(model, "mode=fp8_per_head policy.page_size=8", calibration=IDS)
     save_policy(cache.plan, folder / "policy.yaml", "", "", identify(model))
-    model(IDS, **{CACHE_ARGUMENT: cache})
+    model(IDS, cache=cache)
     cache.save(folder / "cache")
     codec = kvlab.PrefixCodec.load(fit_codec(model.get_base_model(), folder / "codec"), model)
     packed = codec.pack(run(model, IDS)[1], IDS)

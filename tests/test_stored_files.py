@@ -11,7 +11,6 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import kvlab
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.loading.tiny import tiny_model
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -84,5 +83,5 @@ def test_a_saved_cache_goes_on_as_it_did(version, family):
     hf, folder = whole_number_model(family), FIXTURES / "caches" / version
     cache = kvlab.PagedCache.load(folder / f"{family}.safetensors", hf)
     then = load_file(folder / "next.safetensors")
-    logits = hf(then["ids"][:, -1:], attention_mask=then["ids"] != 256, **{CACHE_ARGUMENT: cache}).logits
+    logits = hf(then["ids"][:, -1:], attention_mask=then["ids"] != 256, cache=cache).logits
     torch.testing.assert_close(logits, then[family], atol=1e-3, rtol=0)

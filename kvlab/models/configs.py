@@ -1,16 +1,11 @@
 """What a model's config alone says about its cache."""
 
-import inspect
 import math
 from typing import Any
-
-from transformers import LlamaModel
 
 from kvlab.errors import InputError, require
 from kvlab.layout import Layer, Layout
 from kvlab.numerics.rope import Rope
-
-CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
 
 _ATTENDING = ("full_attention", "sliding_attention", "chunked_attention", "hybrid", "hybrid_sliding")
 _WITHOUT_KV = ("conv", "linear_attention", "mamba", "moe", "mlp")

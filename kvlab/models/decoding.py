@@ -9,7 +9,6 @@ from torch import Tensor
 
 from kvlab.data.template import Template
 from kvlab.errors import InputError, JobError
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.model import Model
 from kvlab.models.paged import LiveCache
 from kvlab.models.positions import RopeSwitch, forget_longer_sequences
@@ -26,7 +25,7 @@ def stop_tokens(model: Model, tokenizer: Any) -> set[int]:
 
 def last_logits(model: Model, cache: Any, ids: Tensor) -> Tensor:
     """Feed `ids`, `[batch, tokens]`, and give the logits that follow them, `[batch, vocabulary]`."""
-    return model.hf(input_ids=ids, logits_to_keep=1, use_cache=True, **{CACHE_ARGUMENT: cache}).logits[:, -1]
+    return model.hf(input_ids=ids, logits_to_keep=1, use_cache=True, cache=cache).logits[:, -1]
 
 
 def greedy(model: Model, cache: LiveCache, prompt: Tensor, most: int, stops: Container[int]) -> list[int]:

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from kvlab.errors import require
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.media import media_tokens
 from kvlab.models.paged import LiveCache
 from kvlab.models.positions import give_shifts
@@ -62,7 +61,7 @@ def _check_media(model: Any, new_ids: Tensor, options: Mapping[str, Any]) -> Non
 def _watched(prepare: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
     @wraps(prepare)
     def watched(model: Any, input_ids: Tensor, *args: Any, **options: Any) -> dict[str, Any]:
-        inputs, cache = prepare(model, input_ids, *args, **options), options.get(CACHE_ARGUMENT)
+        inputs, cache = prepare(model, input_ids, *args, **options), options.get("cache")
         if not isinstance(cache, LiveCache):
             return inputs
         chunk = options.get("is_first_iteration") and "next_sequence_length" not in options
@@ -76,9 +75,9 @@ def _watched(prepare: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, 
         )
         if inputs.get("input_ids") is not None:
             cache.check_history(input_ids, inputs["input_ids"].shape[1])
-        if inputs.get(CACHE_ARGUMENT) is not cache:  # Phi starts again from the first token where LongRoPE switches
+        if inputs.get("cache") is not cache:  # Phi starts again from the first token where LongRoPE switches
             cache.reset()
-        return {**inputs, CACHE_ARGUMENT: cache}
+        return {**inputs, "cache": cache}
 
     watched.kvlab_watch = True  # type: ignore[attr-defined]
     return watched

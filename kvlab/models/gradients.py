@@ -14,7 +14,6 @@ from kvlab.attention.visibility import AgeRange
 from kvlab.cache.tables import LayerSample
 from kvlab.layout import Layer
 from kvlab.models.by_age import attend_by_age
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.linears import forwards
 from kvlab.models.model import Model
 from kvlab.numerics.casts import working_dtype
@@ -101,7 +100,7 @@ def backward_pass(
             margins = margin_gradient(model, hidden.detach()[rows], ids[scored[rows] + 1])
             pull[rows] += _COPY_WEIGHT * signs[scored[rows], None].to(margins) * margins
         if blocks:  # Llama 4 scales its queries by the cache's count of tokens, so a rerun must find that at 0
-            arguments[CACHE_ARGUMENT].reset()
+            arguments["cache"].reset()
         leaves = [perturbation for pair in perturbations.values() for perturbation in pair]
         older = torch.autograd.grad(hidden, leaves, pull, materialize_grads=True)
     layers = zip(perturbations, older[::2], older[1::2], strict=True)

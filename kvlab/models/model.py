@@ -10,7 +10,7 @@ from torch import Tensor
 from kvlab.attention.readers import Reader
 from kvlab.errors import require
 from kvlab.layout import Layer
-from kvlab.models.configs import CACHE_ARGUMENT, layer_types, logit_scale
+from kvlab.models.configs import layer_types, logit_scale
 from kvlab.models.hooks import ReaderCache, hooked, text_configs
 from kvlab.models.linears import fast_linears, from_token, is_plain_linear
 from kvlab.models.positions import RopeSwitch, forget_longer_sequences
@@ -58,7 +58,7 @@ class Model:
         forget_longer_sequences(self.hf, self.device)
         cache = ReaderCache(self.hf.config, self.layout, reader)
         with hooked(self.configs, cache), fast_linears(self.hf) if self.device.type == "cpu" else nullcontext():
-            yield {CACHE_ARGUMENT: cache, "use_cache": True}
+            yield {"cache": cache, "use_cache": True}
         cache.check_every_layer_ran()
 
     def hidden(self, ids: Tensor, reader: Reader, first: int = 0) -> Tensor:

@@ -11,7 +11,6 @@ from transformers import DynamicCache
 
 from kvlab.errors import require
 from kvlab.layout import Layer
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.digests import plain_name
 from kvlab.models.format_1 import require_format_1_layers, require_samples
 from kvlab.models.gradients import copied_spans, likelihood_gradient, margin_gradient
@@ -102,7 +101,7 @@ def _run(model: Model, cache: Any, ids: Tensor, start: int = 0) -> Tensor:
     inputs = {"input_ids": ids, "position_ids": torch.arange(len(ids)) + start}
     inputs = {name: x[None].to(model.device) for name, x in inputs.items()}
     with fast_linears(model.hf):
-        output = model.body(**inputs, use_cache=True, **{CACHE_ARGUMENT: cache})
+        output = model.body(**inputs, use_cache=True, cache=cache)
     return output.last_hidden_state[0]
 
 

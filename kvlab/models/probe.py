@@ -11,7 +11,7 @@ from kvlab.attention.readers import read_exact
 from kvlab.errors import InputError, require
 from kvlab.layout import Layer, Layout
 from kvlab.models.backend import is_out_of_memory
-from kvlab.models.configs import CACHE_ARGUMENT, check_architecture, layer_types
+from kvlab.models.configs import check_architecture, layer_types
 from kvlab.models.hooks import Call, HookedCache, Mask, hooked, text_configs
 from kvlab.models.private import attention_named, uses_attention_interface
 from kvlab.numerics.rope import Rope
@@ -77,7 +77,7 @@ def _observe(model: Any, length: int) -> Layout:
         watcher = _Watcher(model.config)
         try:
             with hooked(configs, watcher):
-                logits = model(input_ids=ids, use_cache=True, **{CACHE_ARGUMENT: watcher}, **inputs).logits
+                logits = model(input_ids=ids, use_cache=True, cache=watcher, **inputs).logits
         except (AttributeError, TypeError, ValueError) as error:
             # An error that names one of kvlab's stand-ins comes from a model that wants more of it.
             require(

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from kvlab.errors import JobError, require
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.linears import fast_linears
 from kvlab.models.model import Model
 from kvlab.models.paged import LiveCache
@@ -40,7 +39,7 @@ def feed(model: Model, cache: LiveCache, rows: Sequence[Sequence[int]]) -> Tenso
     real = torch.arange(longest, 0, -1) <= torch.tensor([[len(row)] for row in rows])
     mask = torch.cat([held.reshape(len(rows), -1), real] if held.numel() else [real], 1).long().to(model.device)
     router, output = route(model.hf), None
-    _, inputs = router.before(model.hf, (), {"input_ids": ids, "attention_mask": mask, CACHE_ARGUMENT: cache})
+    _, inputs = router.before(model.hf, (), {"input_ids": ids, "attention_mask": mask, "cache": cache})
     try:
         with fast_linears(model.hf):
             output = model.body(**inputs)

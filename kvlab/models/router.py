@@ -15,7 +15,6 @@ from kvlab.attention.choice import Attention, resolved
 from kvlab.attention.readers import OnePassReader, PlanReader
 from kvlab.errors import InputError, require
 from kvlab.models.choosing import choose_kept
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.generating import watch_generate
 from kvlab.models.hooks import Counter, HybridCounter, ReaderCache, hooked, text_configs
 from kvlab.models.identity import state_hash
@@ -81,7 +80,7 @@ class _Router:
         self._stack.enter_context(hooked(self._configs, cache))
         if isinstance(cache, LiveCache):
             cache.begin(len(tokens), count, inputs.get("input_ids"))
-        return (), {**inputs, CACHE_ARGUMENT: cache, "use_cache": True}
+        return (), {**inputs, "cache": cache, "use_cache": True}
 
     def _place(self, model: Any, cache: ReaderCache, inputs: dict[str, Any], tokens: Tensor, padded: bool) -> None:
         """Check the positions in `inputs`, or set them where the model would count padding or miss cached tokens."""

@@ -17,7 +17,7 @@ from kvlab.errors import InputError, require
 from kvlab.eviction.repeating import CHUNK, SINKS, RepeatPrompts
 from kvlab.eviction.rule import Eviction
 from kvlab.layout import Layer, Layout
-from kvlab.models.configs import CACHE_ARGUMENT, context_length
+from kvlab.models.configs import context_length
 from kvlab.models.hooks import ReaderCache, hooked, text_configs
 from kvlab.models.linears import fast_linears
 from kvlab.models.model import body_of
@@ -54,7 +54,7 @@ def context_scores(
     device = torch.device("cpu") if hf.device.type == "meta" else hf.device
     forget_longer_sequences(body, device)
     cache = ReaderCache(hf.config, layout, scorer.read_context)
-    arguments = {CACHE_ARGUMENT: cache, "use_cache": True}
+    arguments = {"cache": cache, "use_cache": True}
     with hooked(text_configs(hf), cache), fast_linears(hf):
         body(input_ids=ids[None].to(device), **arguments)
         cache.check_every_layer_ran()

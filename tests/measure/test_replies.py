@@ -15,7 +15,6 @@ from kvlab.measure.context import Context
 from kvlab.measure.settings import Settings
 from kvlab.measure.tasks import answer, measure_tasks
 from kvlab.models.backend import Backend
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.decoding import stop_tokens
 from kvlab.models.loading.source import ModelSource
 from kvlab.models.loading.tiny import tiny_tokenizer
@@ -53,7 +52,7 @@ def greedy(context, cache, first, question):
         text.append(int(logits[0, -1].argmax()))
         if text[-1] == context.tokenizer.eos_token_id:
             break
-        logits = model(torch.tensor([text[-1:]]), **{CACHE_ARGUMENT: cache}).logits
+        logits = model(torch.tensor([text[-1:]]), cache=cache).logits
     return text
 
 

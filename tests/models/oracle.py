@@ -4,7 +4,6 @@ import torch
 from transformers import DynamicCache
 
 from kvlab.codecs.base import Site
-from kvlab.models.configs import CACHE_ARGUMENT
 
 
 class RewritingCache(DynamicCache):
@@ -38,7 +37,7 @@ def plain_loop(model, ids, ages, sink=0, page_size=64, seal="page", prompt=0):
 
 def step(model, ids, cache, sizes):
     with torch.no_grad():
-        return torch.cat([model(piece, **{CACHE_ARGUMENT: cache}).logits for piece in ids.split(sizes, 1)], 1)
+        return torch.cat([model(piece, cache=cache).logits for piece in ids.split(sizes, 1)], 1)
 
 
 def tokens(count, seed=0, batch=1):

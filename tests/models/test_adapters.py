@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import kvlab
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.loading.tiny import tiny_model
 from tests.models.adapters import with_adapters
 from tests.models.oracle import tokens
@@ -33,20 +32,20 @@ def test_a_peft_model_gives_what_its_merged_weights_give(policy, options):
 
 def test_a_loaded_cache_refuses_even_one_token_under_another_adapter(tmp_path):
     model = with_adapters(tiny_model())
-    model(tokens(20), **{CACHE_ARGUMENT: (cache := kvlab.PagedCache(model, POLICY))})
+    model(tokens(20), cache=(cache := kvlab.PagedCache(model, POLICY)))
     cache.save(tmp_path / "cache")
-    given = {CACHE_ARGUMENT: kvlab.PagedCache.load(tmp_path / "cache", model)}
+    given = {"cache": kvlab.PagedCache.load(tmp_path / "cache", model)}
     for _ in range(2):
         model.set_adapter("other")
         with pytest.raises(kvlab.InputError, match="another model"):
             model(tokens(1), **given)
         model.set_adapter("default")
-        assert torch.equal(model(tokens(1), **given).logits, model(tokens(1), **{CACHE_ARGUMENT: cache}).logits)
+        assert torch.equal(model(tokens(1), **given).logits, model(tokens(1), cache=cache).logits)
 
 
 def test_adapters_that_are_chosen_for_each_sequence_are_not_saved_as_the_active_one(tmp_path):
     model = with_adapters(tiny_model())
-    model(tokens(20), adapter_names=["other"], **{CACHE_ARGUMENT: (cache := kvlab.PagedCache(model, POLICY))})
+    model(tokens(20), adapter_names=["other"], cache=(cache := kvlab.PagedCache(model, POLICY)))
     with pytest.raises(kvlab.InputError, match="another model"):
         cache.save(tmp_path / "cache")
 
@@ -61,7 +60,7 @@ def test_a_compiled_model_runs_through_a_cache():
     compiled, plain = torch.compile(tiny_model(), backend="eager"), tiny_model()
     text = generate(plain, tokens(20), kvlab.PagedCache(plain, POLICY))
     assert torch.equal(generate(compiled, tokens(20), kvlab.PagedCache(compiled, POLICY)), text)
-    ours, theirs = (hf(tokens(20), **{CACHE_ARGUMENT: kvlab.PagedCache(hf, POLICY)}).logits for hf in (compiled, plain))
+    ours, theirs = (hf(tokens(20), cache=kvlab.PagedCache(hf, POLICY)).logits for hf in (compiled, plain))
     assert torch.equal(ours, theirs)
 
 

@@ -10,7 +10,6 @@ from transformers import DynamicCache
 
 import kvlab
 from kvlab.codecs.formats.uniform import Uniform
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.loading.tiny import FAMILIES, tiny_model
 from tests.devices import Watch
 from tests.models.oracle import step, tokens
@@ -35,7 +34,7 @@ def padded(lengths):
 
 def feed(hf, cache, ids, start):
     """The logits of the tokens from `start` on."""
-    return hf(ids[:, start:], attention_mask=ids != PAD, **{CACHE_ARGUMENT: cache}).logits
+    return hf(ids[:, start:], attention_mask=ids != PAD, cache=cache).logits
 
 
 def assert_as_alone(hf, policy, ids, logits):
@@ -148,7 +147,7 @@ def test_beam_search_scores_its_texts_as_one_pass_does(family, keep):
     options = {"num_beams": 3, "num_return_sequences": 3, "length_penalty": 0.0, "max_new_tokens": 10}
     options |= {"attention_mask": ids != PAD, "eos_token_id": None, "suppress_tokens": None}
     cache = kvlab.PagedCache(hf, POLICY, keep_decoded=keep)
-    found = hf.generate(ids, **{CACHE_ARGUMENT: cache}, **options, return_dict_in_generate=True, output_scores=True)
+    found = hf.generate(ids, cache=cache, **options, return_dict_in_generate=True, output_scores=True)
     with kvlab.apply(hf, POLICY):
         assert torch.equal(hf.generate(ids, **options), found.sequences)
         for row, score in zip(found.sequences, found.sequences_scores, strict=True):
@@ -227,7 +226,7 @@ def test_a_mask_must_show_just_the_cached_tokens():
     hiding = (ids != PAD) & (torch.arange(20) != 10)
     for mask in (None, torch.ones_like(ids), hiding):
         with pytest.raises(kvlab.InputError, match="attention_mask differs"):
-            hf(ids[:, 19:], attention_mask=mask, **{CACHE_ARGUMENT: cache})
+            hf(ids[:, 19:], attention_mask=mask, cache=cache)
     assert_as_alone(hf, POLICY, ids, feed(hf, cache, ids, 19))
 
 
@@ -243,7 +242,7 @@ def test_a_cache_made_from_a_stock_one_is_that_of_an_exact_prompt(family):
     hf, ids = model(family), padded([66, 25])
     stock, own = DynamicCache(config=hf.config), kvlab.PagedCache(hf, AGED, "exact")
     mask = ids[:, :60] != PAD
-    hf(ids[:, :60], attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp_min(0), **{CACHE_ARGUMENT: stock})
+    hf(ids[:, :60], attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp_min(0), cache=stock)
     feed(hf, own, ids[:, :60], 0)
     made = kvlab.PagedCache.from_cache(hf, AGED, stock, mask, keep_decoded=True)
     assert (made.nbytes, made.get_seq_length(), stock.get_seq_length()) == (own.nbytes, 60, 60)

@@ -10,7 +10,6 @@ import kvlab
 from kvlab.attention.readers import OnePassReader
 from kvlab.cache.accounting import Ledger
 from kvlab.codecs.specs import build_codec
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.gradients import gradients_by_age
 from kvlab.models.loading.tiny import tiny_tokenizer
 from kvlab.models.model import Model
@@ -102,7 +101,7 @@ def test_padded_beams_give_the_stock_text(family):
     hf, ids, mask = built(family, torch.float32), tokens(15, batch=2), torch.ones(2, 15, dtype=torch.long)
     mask[0, :5] = 0
     options = {"attention_mask": mask, "max_new_tokens": 4, "num_beams": 2, "pad_token_id": 0}
-    ours = hf.generate(ids, **options, **{CACHE_ARGUMENT: kvlab.PagedCache(hf, conformance.NONE)})
+    ours = hf.generate(ids, **options, cache=kvlab.PagedCache(hf, conformance.NONE))
     assert torch.equal(ours, hf.generate(ids, **options))
 
 
@@ -113,7 +112,7 @@ def test_a_saved_cache_goes_on_as_one_pass_does(family, tmp_path):
     with kvlab.apply(hf, aged()):
         passed = hf(ids).logits
     live = kvlab.PagedCache(hf, aged())
-    last = hf(ids[:, :22], logits_to_keep=2, **{CACHE_ARGUMENT: live}).logits
+    last = hf(ids[:, :22], logits_to_keep=2, cache=live).logits
     live.save(tmp_path / "cache.safetensors")
     rest = step(hf, ids[:, 22:], kvlab.PagedCache.load(tmp_path / "cache.safetensors", hf), [1] * 5)
     torch.testing.assert_close(torch.cat([last, rest], 1), passed[:, 20:], atol=1e-4, rtol=0)
@@ -162,7 +161,7 @@ def test_a_trace_keeps_its_chunks_and_explain_sizes_them_when_full(tmp_path):
     assert Trace(manifest.parent).layout.layers == Model(hf, 32).layout.layers
     context = f"explain.context={conformance.TOKENS}"
     table = kvlab.run(*model, "runner=explain", "policy=none", context, f"out={tmp_path / 'explain'}").table("explain")
-    stock = getattr(hf(tokens(conformance.TOKENS), use_cache=True), CACHE_ARGUMENT)
+    stock = hf(tokens(conformance.TOKENS), use_cache=True).cache
     assert table.most_bytes.sum() == conformance.cache_bytes(stock)
 
 

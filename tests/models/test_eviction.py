@@ -14,7 +14,6 @@ from kvlab.codecs.formats.uniform import Uniform
 from kvlab.eviction.repeating import RepeatPrompts
 from kvlab.live import _plan, _policy
 from kvlab.models.choosing import choose_kept
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.loading.tiny import tiny_model
 from kvlab.models.model import Model
 from kvlab.policies.basic import UniformPolicy
@@ -123,7 +122,7 @@ def test_pages_are_made_of_the_tokens_that_stay():
         layer.keys, layer.values = (x.take_along_dim(kept, 2) for x in (layer.keys, layer.values))
     for at in range(CONTEXT, 60):
         with torch.no_grad():
-            logits.append(model()(ids[:, [at]], position_ids=torch.tensor([[at]]), **{CACHE_ARGUMENT: plain}).logits)
+            logits.append(model()(ids[:, [at]], position_ids=torch.tensor([[at]]), cache=plain).logits)
     plan = _plan(model(), evicting(policy_of(ages, **schedule), Scattered()), None)
     close(one_pass("llama", plan, ids, exact=True)[0], torch.cat(logits, 1))
 
@@ -305,7 +304,7 @@ def test_what_eviction_cannot_do_is_refused():
     with pytest.raises(kvlab.InputError, match="must be at least 11"):
         kvlab.PagedCache(hf, evicting(POLICY, Scattered(budget=10)))
     with pytest.raises(kvlab.InputError, match="only padding"):
-        hf(tokens(2, batch=2), torch.tensor([[1, 1], [0, 0]]), **{CACHE_ARGUMENT: kvlab.PagedCache(hf, policy)})
+        hf(tokens(2, batch=2), torch.tensor([[1, 1], [0, 0]]), cache=kvlab.PagedCache(hf, policy))
     with pytest.raises(kvlab.InputError, match="at 33 it has other frequencies"):
         step(long := longrope(), tokens(33), kvlab.PagedCache(long, "none evict=expected"), [33])
     with pytest.raises(kvlab.InputError, match="every layer of this model has a sliding window"):

@@ -7,7 +7,6 @@ import torch
 
 import kvlab
 from kvlab.cache.saving import SavedCache
-from kvlab.models.configs import CACHE_ARGUMENT
 from tests.models.oracle import tokens
 from tests.models.test_paged import generate
 from tests.models.test_positions import no_gradients, qwen_with_an_image  # noqa: F401
@@ -23,17 +22,17 @@ def stock_logits(ids, image):
 
 
 def filled(hf, ids, image):
-    hf(ids, **image, **{CACHE_ARGUMENT: (cache := kvlab.PagedCache(hf, "none"))})
+    hf(ids, **image, cache=(cache := kvlab.PagedCache(hf, "none")))
     return cache
 
 
 def assert_goes_on(hf, cache, ids, image):
     right, text = stock_logits(ids, image), torch.cat([ids, MORE], 1)
     options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
-    generated = hf.generate(text, **{CACHE_ARGUMENT: copy.deepcopy(cache)}, **options).logits[0]
+    generated = hf.generate(text, cache=copy.deepcopy(cache), **options).logits[0]
     torch.testing.assert_close(generated, right[:, -1], atol=1e-4, rtol=0)
     hf.model.rope_deltas = torch.tensor([[-17]])  # as another prompt leaves it
-    torch.testing.assert_close(hf(MORE, **{CACHE_ARGUMENT: cache}).logits, right, atol=1e-4, rtol=0)
+    torch.testing.assert_close(hf(MORE, cache=cache).logits, right, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("by_generate", [False, True])
@@ -58,9 +57,9 @@ def test_a_cache_of_text_takes_no_positions_from_another_prompts_image():
 
 def test_a_converted_cache_and_its_repeats_keep_the_positions():
     hf, ids, image = qwen_with_an_image()
-    cache = kvlab.PagedCache.from_cache(hf, "none", hf(ids, **image)[CACHE_ARGUMENT])
+    cache = kvlab.PagedCache.from_cache(hf, "none", hf(ids, **image)["cache"])
     cache.batch_repeat_interleave(2)
-    logits = hf(MORE.expand(2, -1), **{CACHE_ARGUMENT: cache}).logits
+    logits = hf(MORE.expand(2, -1), cache=cache).logits
     torch.testing.assert_close(logits, stock_logits(ids, image).expand(2, -1, -1), atol=1e-4, rtol=0)
 
 
@@ -85,9 +84,9 @@ def test_a_cache_does_not_answer_for_another_image_or_drop_its_own():
 def test_a_cache_of_format_1_that_held_an_image_is_refused(converted, tmp_path, monkeypatch):
     """A converted cache knows only the ids of the text that came after."""
     hf, ids, image = qwen_with_an_image()
-    cache = kvlab.PagedCache.from_cache(hf, "none", hf(ids, **image)[CACHE_ARGUMENT]) if converted else None
+    cache = kvlab.PagedCache.from_cache(hf, "none", hf(ids, **image)["cache"]) if converted else None
     cache = filled(hf, ids, image) if cache is None else cache
-    hf(MORE, **{CACHE_ARGUMENT: cache})
+    hf(MORE, cache=cache)
     cache.save(tmp_path / "cache")
     saved = SavedCache.read(tmp_path / "cache")
     saved.about["model"] = saved.about.pop("identity")

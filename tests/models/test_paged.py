@@ -8,7 +8,6 @@ from safetensors.torch import save_file
 
 import kvlab
 from kvlab.codecs.formats.uniform import Uniform
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.loading.tiny import tiny_model
 from kvlab.policies.basic import UniformPolicy
 from tests.models.oracle import step, tokens
@@ -23,7 +22,7 @@ def model(family="llama", dtype=torch.float64):
 
 
 def generate(hf, ids, cache=None, **options):
-    given = {} if cache is None else {CACHE_ARGUMENT: cache}
+    given = {} if cache is None else {"cache": cache}
     options = {"attention_mask": ids != PAD, "do_sample": False, "max_new_tokens": 12, "eos_token_id": None, **options}
     return hf.generate(ids, **given, **options)[:, ids.shape[1] :]
 
@@ -111,9 +110,9 @@ def test_misuse_is_a_clear_error():
     hf, ids = model(), tokens(8)
     cache = kvlab.PagedCache(hf, POLICY)
     with pytest.raises(kvlab.InputError, match="made for"):
-        copy.deepcopy(hf)(ids, **{CACHE_ARGUMENT: cache})
+        copy.deepcopy(hf)(ids, cache=cache)
     with pytest.raises(kvlab.InputError, match="2D attention_mask"):
-        hf(ids, attention_mask=torch.ones(1, 1, 8, 8), **{CACHE_ARGUMENT: cache})
+        hf(ids, attention_mask=torch.ones(1, 1, 8, 8), cache=cache)
     step(hf, ids, cache, [8])
     with pytest.raises(kvlab.InputError, match="holds 1 sequences"):
         step(hf, tokens(1, batch=2), cache, [1])

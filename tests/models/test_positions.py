@@ -6,7 +6,6 @@ import transformers
 
 import kvlab
 from kvlab.attention.readers import read_exact
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.decoding import greedy
 from kvlab.models.loading.tiny import tiny_tokenizer
 from kvlab.models.model import Model
@@ -97,9 +96,9 @@ def test_a_job_does_not_fit_tables_under_another_rope_than_it_scores(tmp_path):
 def test_an_image_keeps_its_mrope_positions():
     hf, ids, image = qwen_with_an_image()
     stock, text = hf(ids, **image), generate(hf, ids, **image)
-    following = hf(ids[:, :3], **{CACHE_ARGUMENT: stock[CACHE_ARGUMENT]}).logits
+    following = hf(ids[:, :3], cache=stock["cache"]).logits
     assert torch.equal(generate(hf, ids, kvlab.PagedCache(hf, "none"), **image), text)
-    given = {CACHE_ARGUMENT: kvlab.PagedCache(hf, "none")}
+    given = {"cache": kvlab.PagedCache(hf, "none")}
     torch.testing.assert_close(hf(ids, **image, **given).logits, stock.logits, atol=1e-4, rtol=0)
     torch.testing.assert_close(hf(ids[:, :3], **given).logits, following, atol=1e-4, rtol=0)
     with kvlab.apply(hf, PRE_ROPE):

@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM
 import kvlab
 import kvlab.live
 from kvlab.cache.tables import save_policy
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.loading.source import ModelSource
 from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 from tests.models.oracle import step, tokens
@@ -108,7 +107,7 @@ def test_a_used_cache_refuses_its_model_once_that_has_changed(use, tmp_path):
     text = torch.cat([tokens(20), generate(hf, tokens(20), cache)], 1)
     uses = {
         "generate": lambda: generate(hf, text, cache),
-        "prompt": lambda: hf(tokens(5), **{CACHE_ARGUMENT: cache}),
+        "prompt": lambda: hf(tokens(5), cache=cache),
         "save": lambda: cache.save(tmp_path / "cache"),
     }
     change(hf)

@@ -6,7 +6,6 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 import kvlab
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.loading.shaped import shape_file
 from kvlab.models.loading.sizes import model_sizes, recurrent_state
 from kvlab.models.loading.source import ModelSource
@@ -53,7 +52,7 @@ def test_a_hybrids_state_is_that_of_its_cache(family):
     cache = DynamicCache(config=config)
     with torch.no_grad():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        model(torch.zeros(1, 5).long(), use_cache=True, **{CACHE_ARGUMENT: cache})
+        model(torch.zeros(1, 5).long(), use_cache=True, cache=cache)
     state = recurrent_state(config)
     held = state.layers * (state.layer_bytes(2, 4) + 2 * state.channels)  # transformers keeps the current input too
     assert held == sum(state.nbytes for state in recurrent_states(cache).values()) > 0

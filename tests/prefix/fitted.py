@@ -8,7 +8,6 @@ import torch
 from transformers import DynamicCache
 
 import kvlab
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.loading.tiny import tiny_model
 from kvlab.models.model import Model
 from kvlab.models.prefixes import origin_of, prefill, prefix_gradients
@@ -40,7 +39,7 @@ def fitted(family="llama", step=0.056):
 def run(hf, ids, cache=None):
     """The logits, and the cache."""
     cache = DynamicCache(config=hf.config) if cache is None else cache
-    return hf(ids, **{CACHE_ARGUMENT: cache}).logits, cache
+    return hf(ids, cache=cache).logits, cache
 
 
 def held(cache):

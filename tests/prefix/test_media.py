@@ -8,7 +8,6 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import kvlab
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.media import has_mrope, media_tokens
 from kvlab.models.prefixes import read_cache
 from tests.models.oracle import tokens
@@ -68,7 +67,7 @@ def test_a_hit_ends_before_the_image_and_the_model_sees_the_image_that_was_asked
     (hf, codec), ids, image = vision("llava"), showing(IMAGE), torch.randn(1, 3, 8, 8)
     cache, reused = codec.unpack(*stored_with_an_image("llava", tmp_path)[0].get(ids))
     greedy = {"max_new_tokens": 1, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    logits = hf.generate(ids, pixel_values=image, **{CACHE_ARGUMENT: cache}, **greedy).logits[0]
+    logits = hf.generate(ids, pixel_values=image, cache=cache, **greedy).logits[0]
     assert len(reused) == 20
     assert error(logits, hf(ids, pixel_values=image).logits[:, -1]) < 0.03
 

@@ -13,7 +13,6 @@ import pytest
 import torch
 
 import kvlab
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.prefix.codec import Packer
 from kvlab.prefix.format import Packed
 from tests.models.oracle import tokens
@@ -116,7 +115,7 @@ def test_a_prompt_that_is_stored_whole_generates_what_it_would_without_the_store
     store.put(codec.pack(run(hf, torch.tensor([ids(0)]))[1], ids(0)))
     cache, reused = codec.unpack(*store.get(prompt))
     greedy = {"max_new_tokens": 1, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    logits = hf.generate(prompt, **{CACHE_ARGUMENT: cache}, **greedy).logits[0]
+    logits = hf.generate(prompt, cache=cache, **greedy).logits[0]
     assert (len(reused), cache.get_seq_length()) == (length - 1, length)
     assert error(logits, run(hf, prompt)[0][:, -1]) < 0.03
 

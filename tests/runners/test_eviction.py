@@ -5,7 +5,6 @@ import torch
 
 import kvlab
 from kvlab.live import _plan
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 from tests.models.oracle import step
 from tests.tiny import TINY
@@ -95,7 +94,7 @@ def test_a_tasks_context_is_evicted_before_any_question_is_seen(tmp_path):
     for question, output in zip(questions, results.table("tasks")["output"], strict=True):
         cache, ids = kvlab.PagedCache(model, MIX), torch.tensor([tokenizer.encode(context + question)])
         step(model, ids[:, : len(context)], cache, [len(context)])
-        written = model.generate(ids, max_new_tokens=4, do_sample=False, **{CACHE_ARGUMENT: cache})
+        written = model.generate(ids, max_new_tokens=4, do_sample=False, cache=cache)
         assert tokenizer.decode(written[0, ids.shape[1] :]) == output
         bits[written.shape[1] - 1] = cache.bits_per_value
     assert own["bits_per_value"] == pytest.approx(sum(length * bits[length] for length in bits) / sum(bits))

@@ -5,7 +5,6 @@ import torch
 
 import kvlab
 from kvlab.measure.texts import compare_texts
-from kvlab.models.configs import CACHE_ARGUMENT
 from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 
 SMALL = ("runner=generate", "model=tiny", "generate.new_tokens=10")
@@ -37,7 +36,7 @@ def test_the_texts_are_what_generate_writes_with_and_without_the_cache(tmp_path,
     ids, cache = torch.tensor([tokenizer.encode(row.prompt)]), kvlab.PagedCache(model, policy, prefill)
     stock, ours = (
         model.generate(ids, max_new_tokens=10, do_sample=False, **given)[0, ids.shape[1] :].tolist()
-        for given in ({}, {CACHE_ARGUMENT: cache})
+        for given in ({}, {"cache": cache})
     )
     assert (row.text_ref, row.text) == (tokenizer.decode(stock), tokenizer.decode(ours))
     assert row.cache_bytes == cache.nbytes_16bit
