@@ -1,6 +1,7 @@
 """The GPU path without a GPU. A `meta` tensor has no values, so whatever would wait for one fails."""
 
 import cProfile
+import gc
 from contextlib import nullcontext
 
 import numpy as np
@@ -90,8 +91,10 @@ def test_a_layer_under_paged_m0_takes_a_share_of_the_releases_operations(attenti
 
 
 @pytest.mark.parametrize("policy", [PAGED_M0, "mode=q4_0 policy.seal=token", "policy=vllm"])
-def test_a_step_from_packed_pages_takes_no_more_calls_for_more_sequences_or_pages(policy):
+def test_a_step_from_packed_pages_takes_no_more_calls_for_more_sequences_or_pages(policy, request):
     """Python's calls are counted, so that a loop over chunks shows even if it dispatches nothing."""
+    gc.disable()  # Hypothesis has a callback on each collection, whose calls would count too
+    request.addfinalizer(gc.enable)
     calls = []
     for batch, tokens in ((2, 1030), (2, 1030), (8, 4102)):
         plan, qkv = llama_8b(policy, 1)
