@@ -16,8 +16,7 @@ from kvlab.files.disk import run_name
 from kvlab.files.yaml import read_yaml
 from kvlab.jobs.job import Job
 from kvlab.measure.context import Context, Shared
-from kvlab.measure.remarks import uses_policy_seed
-from kvlab.measure.seeds import uses_calibration_seed
+from kvlab.measure.seeds import uses_calibration_seed, uses_policy_seed
 from kvlab.options import convert
 from kvlab.policies.plan import make_plan
 

@@ -45,7 +45,7 @@ class Recall:
 
     def to_settle(self, limit: float | None) -> "Recall":
         """With enough prompts to show that a policy loses at most `limit`, if there is one."""
-        needed = _SPARE_CONTEXTS * contexts_to_keep(limit) if limit else 0
+        needed = prompts_to_settle(limit) if limit else 0
         require(
             needed <= MOST_SAMPLES,
             f"A task_drop of {limit} takes {needed} prompts to check, and the limit is {MOST_SAMPLES}. Raise it.",
@@ -82,6 +82,11 @@ class Recall:
     def _table(self, context: Context, plan: Plan, use: Use) -> tuple[pd.DataFrame, Ledger]:
         ledger = Ledger(plan)
         return answer(context, ledger, self.prompts(context, use))[0], ledger
+
+
+def prompts_to_settle(limit: float) -> int:
+    """How many prompts a check draws to show that a policy loses at most `limit`."""
+    return _SPARE_CONTEXTS * contexts_to_keep(limit)
 
 
 def choosing_loss(table: pd.DataFrame) -> float:

@@ -1,12 +1,8 @@
 """What a reader of a result should know: of its text, and of options that change nothing."""
 
-from dataclasses import replace
-
-import torch
-
-from kvlab.codecs.probes import fitted, random_pages
 from kvlab.layout import KINDS
 from kvlab.measure.context import Context
+from kvlab.measure.seeds import uses_policy_seed
 from kvlab.measure.settings import Settings
 from kvlab.policies.plan import Plan
 
@@ -28,12 +24,3 @@ def idle_options(settings: Settings, plan: Plan) -> list[str]:
         reasons["policy.seed"] = "no codec here draws random numbers"
     given = [(key, why) for key in settings.given for idle, why in reasons.items() if f"{key}.".startswith(f"{idle}.")]
     return [f"{key} has no effect, as {why}." for key, why in given]
-
-
-def uses_policy_seed(plan: Plan) -> bool:
-    """Whether `policy.seed` changes what any codec decodes. Each is tried, so this holds for a user's codec too."""
-    for codec, site in plan.codec_sites().items():
-        x, sites = random_pages(site), [fitted(codec, replace(site, seed=seed)) for seed in (0, 1)]
-        if not torch.equal(*(codec.round_trip(x, each).values for each in sites)):
-            return True
-    return False

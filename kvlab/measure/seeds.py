@@ -1,4 +1,4 @@
-"""Whether `calibration.seed` can change a plan's tables. It draws the tokens whose gradients a fit reads."""
+"""Whether a seed can change a result: `policy.seed` through the codecs, or `calibration.seed` through their tables."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -7,10 +7,19 @@ import torch
 
 from kvlab.cache.tables import calibrated_stages, probe_site
 from kvlab.codecs.base import Codec, Site
-from kvlab.codecs.probes import fitted, same_draws
+from kvlab.codecs.probes import fitted, random_pages, same_draws
 from kvlab.codecs.specs import user_classes
 from kvlab.measure.settings import Settings
 from kvlab.policies.plan import Plan
+
+
+def uses_policy_seed(plan: Plan) -> bool:
+    """Whether `policy.seed` changes what any codec decodes. Each is tried, so this holds for a user's codec too."""
+    for codec, site in plan.codec_sites().items():
+        x, sites = random_pages(site), [fitted(codec, replace(site, seed=seed)) for seed in (0, 1)]
+        if not torch.equal(*(codec.round_trip(x, each).values for each in sites)):
+            return True
+    return False
 
 
 def check_calibration_seed(settings: Settings, plans: Iterable[Plan]) -> None:

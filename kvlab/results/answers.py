@@ -28,7 +28,7 @@ def summarize_answers(table: pd.DataFrame) -> dict[str, Any]:
         "task_at_stake": float(at_stake.mean()),
         "task_answers": len(table),
         "task_contexts": table["window"].nunique(),
-        "task_length": int(table["length"].quantile(0.5, interpolation="lower")),
+        "task_length": median_length(table),
         "task_cut_off": int(table["cut_off"].eq(True).sum()) if "cut_off" in table else 0,
     }
     summary["task_score_low"], summary["task_score_high"] = score_interval(score, table["window"])
@@ -43,6 +43,11 @@ def summarize_answers(table: pd.DataFrame) -> dict[str, Any]:
             f"not {summary['task_contexts']}. Ask for more samples, or give more contexts."
         )
     return summary | {"remarks": remarks}
+
+
+def median_length(table: pd.DataFrame) -> int:
+    """The tokens of the median prompt, and of two in the middle those of the shorter."""
+    return int(table["length"].quantile(0.5, interpolation="lower"))
 
 
 def _drops(table: pd.DataFrame) -> NDArray[np.float64]:

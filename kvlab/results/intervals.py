@@ -60,7 +60,7 @@ def score_interval(scores: ArrayLike, windows: ArrayLike, least: float = 0) -> t
     low, high = mean_interval(scores, windows, by_window=True)
     if math.isnan(low):
         return low, high
-    mean, unseen = float(np.asarray(scores, dtype=np.float64).mean()), unseen_share(len(np.unique(windows)))
+    mean, unseen = float(np.asarray(scores, dtype=np.float64).mean()), 1 - RISK ** (1 / len(np.unique(windows)))
     below, above = math.hypot(mean - low, unseen * (mean - least)), math.hypot(high - mean, unseen * (1 - mean))
     return max(mean - below, least), min(mean + above, 1)
 
@@ -88,11 +88,6 @@ def drop_interval(drops: ArrayLike, windows: ArrayLike) -> tuple[float, float]:
     """
     low, high = gap_interval(drops, windows)
     return (low, high) if math.isnan(high) else (low, max(high, _upper_bound(drops, windows)))
-
-
-def unseen_share(windows: int) -> float:
-    """The share of all windows that this many draws miss altogether, one time in twenty. It is about 3 / windows."""
-    return 1 - RISK ** (1 / windows)
 
 
 def _upper_bound(drops: ArrayLike, windows: ArrayLike) -> float:

@@ -13,10 +13,10 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from kvlab.measure.recall import MOST_SAMPLES
-from kvlab.results.answers import summarize_answers
+from kvlab.measure.recall import MOST_SAMPLES, prompts_to_settle
+from kvlab.results.answers import median_length, summarize_answers
 from kvlab.results.report.cells import number
-from kvlab.results.verdict import LIMIT, contexts_to_keep, evidence_flaw, judge, points
+from kvlab.results.verdict import LIMIT, evidence_flaw, judge, points
 
 Loss = Literal["kl", "tasks"]
 Row = Mapping[Any, Any]
@@ -119,7 +119,7 @@ class Evidence:
     @property
     def needs_own_questions(self) -> bool:
         """Whether the plan's lookups cannot settle the tasks: the model fails them, or the limit takes too many."""
-        too_many = 2 * contexts_to_keep(self.limits.most_drop) > MOST_SAMPLES
+        too_many = prompts_to_settle(self.limits.most_drop) > MOST_SAMPLES
         return "tasks" in self.lacking and (too_many or any(found.too_hard for found in self.findings))
 
     @property
@@ -192,7 +192,7 @@ def _tasks(one: Measurement, limits: Limits) -> list[Finding]:
         return [_judged(one, row, math.nan, limits)]
     is_long = table["length"] >= limits.shortest
     if is_long.all() or not is_long.any():
-        return [_judged(one, row, float(table["length"].quantile(0.5, interpolation="lower")), limits)]
+        return [_judged(one, row, median_length(table), limits)]
     findings = []
     for part in (table[is_long], table[~is_long]):
         figures = summarize_answers(part)

@@ -188,10 +188,8 @@ def _case(task: Task, prompt: Prompt, framing: Framing, length: int) -> Case:
         asks.append(Ask(question.text or question.cue, answer, ids, draft[:room], room, judge, judge.is_over, fixed))
     own = (cls for cls in type(task).__mro__ if issubclass(cls, Task) and not cls.__module__.startswith("kvlab."))
     code = sorted({digest for cls in own for digest in class_hashes(cls)})
-    if type(task).score not in (
-        Task.score,
-        RulerTask.score,
-    ):  # an option may change the score and leave the prompt alone
+    # An option may change a user's score and leave the prompt alone.
+    if type(task).score not in (Task.score, RulerTask.score):
         options = [getattr(task, field.name) for field in fields(task)]
         code.append(hash_json(json.dumps(options, skipkeys=True, default=_stable)))
     origin = origin_of(prompt.context.strip() or "".join(each.text + each.cue for each in prompt.questions))
