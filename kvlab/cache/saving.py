@@ -1,4 +1,22 @@
-"""A batch's cache as one safetensors file. docs/reference/formats.md describes it."""
+"""A batch's cache as one safetensors file.
+
+The metadata has `format_version`, a `sha256`, and under `kvlab_cache` the policy, plan and model's identity as JSON.
+In the tensors' names, `G` counts head groups: each lane's, and then those of its demoted tokens. `S` counts a group's
+stores: 0 has the sinks, 1 the recent tokens, and each later one a stage.
+
+    real                          `[batch, slots]`: which columns of the input held a token and not padding
+    pages/G.S/table               the block table, `[batch, units]`, with -1 for no page
+    pages/G.S/parts/NAME          the pages' parts
+    pages/G.S/rows/NAME           for a ragged part, each page's count of rows
+    tables/KEY/NAME               calibrated tables
+    kept/LAYER.LANE/gone          how many tokens were evicted
+    kept/LAYER.LANE/records/SEQ   a bit for each token of the context, or under a budget the int32 positions held
+    kept/LAYER.LANE/received/SEQ  the attention that the held tokens have received
+    token_ids                     `[batch, positions]`, if a codec reads them
+    states/token_ids              `[batch, tokens]`: the ids of the latest tokens, where they are known
+    states/position_shifts        `[batch, 1]`: what M-RoPE adds to positions after an image
+    states/LAYER.KIND.N           a recurrent layer's `conv` or `recurrent` state
+"""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,10 @@
-"""Calibrated tables: fitting them, and the files that hold them."""
+"""Calibrated tables: fitting them, and the files that hold them.
+
+A file is safetensors, with the tensors `LAYER.KIND.FIRST_HEAD.AGE/NAME`. Its metadata has `format_version`, the model's
+`identity`, the fitted codecs, and under `shared` the ages that use another age's tables. It also has hashes of the
+model's files, of the calibration text and of that text's `passages`, and a `sha256`. A file without the `sha256` has
+only its names, shapes and types checked.
+"""
 
 import json
 from collections import defaultdict

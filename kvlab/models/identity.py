@@ -1,4 +1,12 @@
-"""One identity for a model: all that decides its cache. Every stored file asks `require_same_model`."""
+"""One identity for a model: all that decides its cache. Every stored file asks `require_same_model`.
+
+An identity has these keys:
+
+    weights  checksums of each weight and active adapter, rounded to bfloat16 and to float16. Either must match
+    config   each field that is neither at its default nor known to be harmless
+    modules  the epsilons, scales, windows, activations and RoPE frequencies in use, and a hash of any remote code
+    dtype    only in a saved cache, whose weights must match in every bit
+"""
 
 import logging
 import math
@@ -23,7 +31,7 @@ from kvlab.models.settings import config_fields, module_settings, with_defaults
 from kvlab.policies.plan import Plan
 
 log = logging.getLogger(__name__)
-Identity = dict[str, Any]  # JSON; docs/reference/formats.md describes it
+Identity = dict[str, Any]  # JSON
 
 _OUTPUT_LAYER = re.compile(r"(lm_head|embed_out)\.")
 _NAMED = 3  # differences in a refusal

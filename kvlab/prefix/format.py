@@ -1,4 +1,20 @@
-"""The bytes of a packed prefix. docs/reference/formats.md describes them."""
+"""The bytes of a packed prefix.
+
+A prefix opens with `KVPX`, a little-endian u32 version, the SHA-256 of all that follows, and 16 bytes each of the
+codec's hash and the model's. The rest is a safetensors file with these tensors:
+
+    ids                 the token ids
+    first               the first token's keys and values, side by side, of each layer that still holds that token
+    words, lengths      an rANS stream for each later token, in 16-bit words, and each stream's length (see `rans`)
+    escapes             the codes that have no symbol, by token, layer and coefficient
+    like                an empty tensor of the cache's dtype
+    slot                for a prefix from llama-server: its count of streams, its stream, its sequence id, its file's
+                        version (2 if absent) and whether the ids were wrapped
+    settled             after a cut, how many first tokens are never coded again; if absent, all but the last 256
+    state.LAYER.KIND.N  a recurrent layer's state
+
+`tables` says how the codes decode to keys and values.
+"""
 
 import hashlib
 import struct

@@ -2,6 +2,12 @@
 
 In each block a token has a level, a gain, and then its codes. Code `j` is of class `base[j] + 2 * (level + gain)`, and
 is left out, as zero, where that is negative. `base` falls with `j`. Only integers decide a symbol.
+
+A stream opens with its 32-bit state, high word first, takes a word whenever the state falls below 2^16, and ends at
+2^16. Its blocks are the groups of layers that hold the token, and then each group's offsets. Levels and gains run from
+0 to 15. A class, up to 43, is the row of the codec's `counts` that gives a symbol's frequency in 4096. After those 44
+rows, `counts` has a row for each block's levels and one for its gains, in the stream's order. Symbols 0 to 254 are the
+codes -127 to 127, and 255 is an escape.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,19 @@
-"""A fitted prefix codec's tables, and its file."""
+"""A fitted prefix codec's tables, and its file.
+
+The file is safetensors. In its metadata, `prefix_codec` is the version, `origin` is an `Origin` as JSON, and `hash`
+covers that and all tensors. `counts` serves the entropy coder, and the tensors `N.*` are the `GroupTables` of group
+`N`, which has as many layers as its width allows. A token's vector in a group decodes to
+
+    mean + predictor @ (u - centre) + inverse @ codes * step * 2^((5 - level) / 2) / scale
+
+`u` joins the token's embedding, `context` times the embedding before it, `context` times the mean of the last 8 (the
+first token fills gaps), and the decoded last layer of the nearest earlier group that holds as many tokens.
+
+Every 128th token carries its span's offset, which decodes as the last term above does, with `N.offsets.*`. Each token
+of the span adds `min(1, 2^((offset's level - level) / 2))` of the offset, which `u` leaves out.
+
+Only an encoder reads `spread` and `sensitivity`. Version 1 has groups of one layer, and no `context` or offsets.
+"""
 
 import json
 from dataclasses import asdict, dataclass, field, fields, replace

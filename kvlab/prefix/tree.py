@@ -1,4 +1,8 @@
-"""Radix trees of token ids in SQLite. Finding a prefix reads only the nodes on its own path."""
+"""Radix trees of token ids in SQLite. Finding a prefix reads only the nodes on its own path.
+
+`trees` has a tree for each hashed scope, codec and variant. `nodes` has the links, the CRC-32s and each entry's last
+use. `contents` has a node's token ids and its codes, which are the bytes of a `Run` or a whole packing (see `Kind`).
+"""
 
 import sqlite3
 import zlib

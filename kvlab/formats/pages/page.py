@@ -1,4 +1,8 @@
-"""One encoded page as NumPy arrays, and as a safetensors file whose one metadata entry holds the rest as JSON."""
+"""One encoded page as NumPy arrays, and as a safetensors file whose one metadata entry holds the rest as JSON.
+
+That entry is `kvlab_page`. It has `version`, `header`, `requested_mode`, `trial_quant_error`, `trial_token_p95_error`,
+and a `crc32` over those and the arrays.
+"""
 
 from __future__ import annotations
 
