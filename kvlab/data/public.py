@@ -1,6 +1,8 @@
-"""Text that needs no file from the user: Python's language reference, and WikiText-2."""
+"""Text that needs no file from the user: Python's language reference and library, and WikiText-2."""
 
 import hashlib
+import importlib
+import inspect
 import logging
 from pathlib import Path
 from typing import Literal
@@ -17,12 +19,27 @@ WIKITEXT_SHA256 = {
     "validation": "4cd0f6876d07a413aa911261ff6d363c72d757d47f0fdd6015702014c89cb9c7",
 }
 
+# The calibration mix takes its code from other modules.
+_MODULES = (
+    "asyncio.base_events",
+    "logging.handlers",
+    "http.server",
+    "concurrent.futures.process",
+    "tempfile",
+    "shutil",
+)
+
 
 def builtin_text() -> str:
     """The topics of Python's `help()`, by name. The text differs between versions of Python."""
     from pydoc_data.topics import topics
 
     return "\n".join(topics[name] for name in sorted(topics))
+
+
+def builtin_code() -> str:
+    """The source of some modules of Python's library. It differs between versions of Python."""
+    return "\n".join(inspect.getsource(importlib.import_module(name)) for name in _MODULES)
 
 
 def is_wikitext2(path: Path) -> bool:

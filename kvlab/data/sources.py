@@ -12,7 +12,7 @@ import torch
 from kvlab.data.chat import ChatReader, Keep
 from kvlab.data.messages import read_messages
 from kvlab.data.overlap import ScoredText
-from kvlab.data.public import builtin_text, is_wikitext2, wikitext2
+from kvlab.data.public import builtin_code, builtin_text, is_wikitext2, wikitext2
 from kvlab.data.readers import JSONL_SUFFIXES, Text
 from kvlab.data.template import Template
 from kvlab.data.tokenizer import MARGIN, Tokenizer, added_bos, decode, first_tokens
@@ -35,7 +35,7 @@ _OWN_TEXT = "Give calibration.path a text of its own"
 class Data:
     """Which text is scored: the first `windows` windows of `window` tokens."""
 
-    name: Literal["builtin", "file", "wikitext2", "chat"]
+    name: Literal["builtin", "code", "file", "wikitext2", "chat"]
     window: int = 1024
     windows: int = 8
     score_from: int | None = None  # the first scored query; by default the middle, and for chat the start
@@ -84,7 +84,9 @@ class Data:
     def text(self) -> Text:
         if self.name == "file":
             return Text(self.file, self.field)
-        return Text(builtin_text() if self.name == "builtin" else wikitext2("test"))
+        if self.name == "wikitext2":
+            return Text(wikitext2("test"))
+        return Text(builtin_code() if self.name == "code" else builtin_text())
 
 
 def load_corpus(data: Data, tokenizer: Tokenizer) -> Corpus:

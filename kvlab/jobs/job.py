@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from kvlab.calibration.seeds import uses_calibration_seed
 from kvlab.errors import require
 from kvlab.jobs.context import Context
+from kvlab.jobs.cost import Work
 from kvlab.jobs.identity import Identity
 from kvlab.jobs.outcome import Outcome
 from kvlab.jobs.settings import Settings
@@ -56,6 +57,10 @@ class Runner:
     def prepare(self, context: Context) -> Mapping[str, Any]:
         """Check the input without heavy work, and give hashes of all the files that the result depends on."""
         raise NotImplementedError
+
+    def work(self, context: Context) -> tuple[Work, Work] | None:
+        """For a runner that says its cost first: the job's own work, and the unquantized model's, which jobs share."""
+        return None
 
     def run(self, context: Context) -> Sequence[Outcome]:
         """Run the job. Returns its row, then any rivals' rows, which set `label`, `method` and `role`."""

@@ -13,6 +13,8 @@ import psutil
 
 from kvlab.errors import InputError, JobError, explained, require
 from kvlab.files.disk import hash_file, remove
+from kvlab.jobs.context import Context
+from kvlab.jobs.cost import Work, cost_text
 from kvlab.jobs.execute import JobStatus, deliver, execute, fail, inspect, job_name, skip
 from kvlab.jobs.job import Job
 from kvlab.jobs.launchers import Launcher, Needs
@@ -41,6 +43,7 @@ def launch(jobs: Sequence[Job], shared: Shared, launcher: Launcher | None) -> li
         if launcher is None or not launcher.remote:
             job.settings.backend.resolve()
     _check_irreplaceable(jobs, records, launcher)
+    _announce_cost(jobs, records, shared, launcher)
     statuses = _Sweep(jobs, records, shared, launcher).run() if launcher else _run_here(jobs, records, shared)
     deliver(jobs[0].settings.out, statuses)
     return statuses
@@ -58,6 +61,21 @@ def _check_irreplaceable(jobs: Sequence[Job], records: list[dict[str, Any]], lau
                 f"{out / name} is from another run, and what was packed with it opens with no other. Choose another "
                 "out=, or add force=true to replace it.",
             )
+
+
+def _announce_cost(
+    jobs: Sequence[Job], records: list[dict[str, Any]], shared: Shared, launcher: Launcher | None
+) -> None:
+    """Say for each model what its unfinished jobs will take, if their runner can tell."""
+    totals: dict[Any, tuple[Work, Context]] = {}
+    for job, record in zip(jobs, records, strict=True):
+        context = Context(job.settings, shared)
+        if (work := job.runner.work(context)) and not (job.may_skip and _landed_as(job, record, launcher)):
+            own, of_reference = work
+            total, _ = totals.get(job.settings.model, (of_reference, context))
+            totals[job.settings.model] = total + own, context
+    for total, context in totals.values():
+        log.info("%s", cost_text(total, context, not (launcher and launcher.remote)))
 
 
 def _landed_as(job: Job, record: dict[str, Any], launcher: Launcher | None) -> str | None:

@@ -15,7 +15,7 @@ EXACT_AGES = ("sink", "recent", "exact")  # the age buckets of pages that no cod
 # The summary's columns of text. The names come before the metrics, and the details after them.
 NAME_COLUMNS = ("job", "status", "label", "overrides", "model", "policy", "backend", "runs_on")
 DETAIL_COLUMNS = (
-    *("runner", "label_parts", "method", "given_method", "role", "settings", "policy_hash"),
+    *("runner", "label_parts", "method", "given_method", "role", "part", "settings", "policy_hash"),
     *("protocol", "protocol_text", "resample"),
     *(
         "schedule",

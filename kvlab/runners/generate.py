@@ -40,6 +40,7 @@ class Generation(AskingRunner):
 
     new_tokens: Count = 64
     prompts: tuple[str, ...] | None = None  # in place of the data
+    texts: Count | None = None  # how many of the data's windows become prompts; by default all
     chat_template: bool | None = None  # by default wherever the model has one
     instruction: str = "Summarize this text."  # follows a window of text inside a chat template
 
@@ -58,7 +59,7 @@ class Generation(AskingRunner):
         idle, templated = super().idle_keys(context), self.framing(context, self.chat_template).template
         if not templated or self.prompts is not None or context.settings.data.name == "chat":
             idle["generate.instruction"] = "here: it only follows a window of text inside a chat template"
-        return idle
+        return idle if self.prompts is None else idle | {"generate.texts": "beside generate.prompts"}
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
         require(
@@ -95,7 +96,8 @@ class Generation(AskingRunner):
         framing, tokenizer = self.framing(context, self.chat_template), context.tokenizer
         request = partial(Generate, new_tokens=self.new_tokens, fixed=True, ends_in_loop=False)
         if self.prompts is None:
-            starts = [window.ids[: _last_run(window.scored) + 1].tolist() for window in context.corpus.windows]
+            windows = context.corpus.windows[: self.texts]
+            starts = [window.ids[: _last_run(window.scored) + 1].tolist() for window in windows]
             if context.settings.data.name == "chat" or framing.template is None:
                 return [request(Preamble(decode(tokenizer, ids), ids)) for ids in starts]
             bos = int(added_bos(tokenizer) is not None)
