@@ -2,4 +2,4 @@
 name: nuq
 bits: 3
 scale: token
-fisher: true
+fisher: true  # weight the k-means by squared gradients
