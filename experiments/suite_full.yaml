@@ -7,7 +7,7 @@ data:
 calibration:
   window: 1024
 suite:
-  short_contexts: 150
+  short_contexts: 120
   long: 4096
   long_contexts: 6
   new_tokens: 512

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvlab.attention.readers import OnePassReader
 from kvlab.cache.accounting import Ledger
+from kvlab.data.tokenizer import decode
 from kvlab.data.windows import Corpus, Window
 from kvlab.files.progress import progress
 from kvlab.hf.kept_tokens import choose_kept
@@ -96,7 +97,7 @@ def by_window(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
 
 def token_table(drift: pd.DataFrame, tokenizer: Any) -> pd.DataFrame:
     """A table of `drift_tables`, with the columns of tokens.parquet."""
-    texts = {token: tokenizer.decode([token]) for token in drift["token_id"].unique().tolist()}
+    texts = {token: decode(tokenizer, [token]) for token in drift["token_id"].unique().tolist()}
     return drift.drop(columns=["top1", "top1_ref"]).assign(token_text=drift["token_id"].map(texts))
 
 
