@@ -81,7 +81,7 @@ def test_a_guide_takes_at_most_two_screens(page):
 
 
 def test_the_manual_stays_short():
-    assert sum(len((ROOT / page).read_text().split()) for page in MANUAL) <= 25_000
+    assert sum(len((ROOT / page).read_text().split()) for page in MANUAL) <= 21_000
 
 
 def test_the_readme_leads_to_every_page():
