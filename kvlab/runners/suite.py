@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _TOKENS_A_LOOKUP, _MOST_LOOKUPS = 64, 32  # the lookups then fill a sixth of a prompt at most
 _INSTRUCTION = "Write a long tutorial on this text, in ten sections, each with an explanation and an example."
+_SIZED_BY = {"short": "suite.short", "long": "suite.long", "generation": "data.window and suite.new_tokens"}
 _FRAMING = 128  # tokens that are left for the instruction and the chat template
 # For the cost: what a calibration window takes in a fit and in a search, and a context that a rule scores in a pass of
 # its own, all in forward passes.
@@ -151,7 +152,7 @@ class Suite(Runner):
     def _hashes(self, context: Context) -> dict[str, Any]:
         hashes = {"prose": Evaluate().prepare(context), "code": _on_code(context).input_hashes()}
         for part, runner in self._asking(context).items():
-            with explained(f"In the suite's part '{part}': "):
+            with explained(f"The part '{part}' runs runner={runner.name}, sized by {_SIZED_BY[part]}: "):
                 hashes[part] = runner.prepare(context)
         return hashes
 
