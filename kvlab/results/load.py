@@ -12,6 +12,7 @@ from kvlab.errors import InputError, require
 from kvlab.files.disk import atomic, user_path
 from kvlab.metrics.answers import QUESTION
 from kvlab.results import curves
+from kvlab.results.cards import Card, cards, off_cards
 from kvlab.results.folders import Folders, Row
 from kvlab.results.paired import Comparison, compare
 from kvlab.results.quantities import quantities
@@ -101,6 +102,11 @@ class Results:
     def failures(self) -> list[Row]:
         """The summary rows of the failed jobs."""
         return failures(self._source)
+
+    @cached_property
+    def cards(self) -> list[Card]:
+        """The suite's jobs, as a card for each model and size."""
+        return cards(self.rankings, self.failures)
 
     def compare(self, a: str, b: str) -> Comparison:
         """The paired differences a - b in KL, log perplexity, top-1 agreement and task score, with 95% intervals."""
@@ -243,7 +249,7 @@ class Results:
     def _repr_html_(self) -> str:
         from kvlab.results.report.markup import render
 
-        return render("notebook.html", results=self)
+        return render("notebook.html", results=self, rankings=off_cards(self.rankings))
 
 
 def _columns(asked: Names) -> list[str]:

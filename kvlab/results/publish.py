@@ -1,4 +1,4 @@
-"""Writing the plots and report.html."""
+"""Writing the plots, report.html and the suite's card."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,14 +6,17 @@ from pathlib import Path
 from kvlab.errors import require
 from kvlab.files.disk import atomic, set_aside, user_path
 from kvlab.results.load import load
+from kvlab.results.report.card import card_page
 from kvlab.results.report.html import report_html
 from kvlab.results.report.plots import draw_all, is_plot
 from kvlab.results.store import locked
 from kvlab.results.target import check_folder, check_writable
 
+_MARK = "<!-- Written by kvlab. -->\n"
+
 
 def publish(out: Path | str) -> list[Path]:
-    """Write `out/plots/*.png` and `out/report.html` from the tables in `out`. The report is the last path returned."""
+    """Write the plots, any card.md and report.html from the tables in `out`. The paths come back in that order."""
     return write_report([out], out)
 
 
@@ -37,9 +40,19 @@ def write_report(folders: Sequence[Path | str], out: Path | str) -> list[Path]:
             for path in (out / "plots").glob("*.png"):
                 if path not in paths and is_plot(path):
                     path.unlink()
+        if results.cards:
+            paths.append(_write_page(out / "card.md", "\n".join(card_page(card).markdown() for card in results.cards)))
         with atomic(out / "report.html", private=True) as draft:
             draft.write_text(report_html(results.rankings, results.failures, drawn), encoding="utf-8")
     return [*paths, out / "report.html"]
+
+
+def _write_page(path: Path, markdown: str) -> Path:
+    if path.is_file() and not path.read_bytes().startswith(_MARK.encode()):
+        set_aside(path)
+    with atomic(path) as draft:
+        draft.write_text(_MARK + markdown, encoding="utf-8", newline="")
+    return path
 
 
 def _keep_users_files(report: Path, plots: Sequence[Path]) -> None:

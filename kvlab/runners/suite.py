@@ -45,8 +45,6 @@ class Suite(Runner):
     name = "suite"
     uses = ("model", "data", "mode", "policy", "calibration", "cache")
     writes = ("tasks.parquet", "generations.parquet", "policy.yaml", "policy.safetensors", "card.md")
-    tabulated = False
-    links_report = True
     memory_remedy = "a lower suite.long"
 
     short: Count  # tokens in a short prompt of lookups

@@ -10,6 +10,7 @@ import pandas as pd
 
 from kvlab import __version__
 from kvlab.metrics.table import CONTEXTS
+from kvlab.results.cards import cards, off_cards
 from kvlab.results.folders import Row
 from kvlab.results.ranking import Ranking, notes
 from kvlab.results.report import cells, simulated, tasks
@@ -45,6 +46,8 @@ class Listing:
 def report_html(rankings: Sequence[Ranking], failures: Sequence[Row], drawn: Sequence[Drawn]) -> str:
     return render(
         "report.html",
+        cards=cards(rankings, failures),
+        off_cards=off_cards(rankings),
         sections=[_section(ranking, [plot for plot in drawn if plot.ranking is ranking]) for ranking in rankings],
         by_length=[plot for plot in drawn if plot.ranking is None],
         beside=simulated.beside_simulated(rankings),

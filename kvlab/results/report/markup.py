@@ -5,6 +5,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from kvlab.results.report import cells
+from kvlab.results.report.card import card_page
 from kvlab.results.report.plan import plan_sections
 from kvlab.results.report.verdict import verdict
 
@@ -15,7 +16,7 @@ _ENVIRONMENT = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_ENVIRONMENT.globals.update(cells=cells, plan_sections=plan_sections, verdict=verdict)
+_ENVIRONMENT.globals.update(card_page=card_page, cells=cells, plan_sections=plan_sections, verdict=verdict)
 
 
 def render(template: str, **values: Any) -> str:

@@ -3,9 +3,11 @@
 from collections.abc import Container, Sequence
 from itertools import zip_longest
 
-from kvlab.results.folders import Row
+from kvlab.results.cards import cards, off_cards, on_card
+from kvlab.results.folders import Row, records
 from kvlab.results.ranking import Ranking, notes
 from kvlab.results.report import cells, simulated, tasks
+from kvlab.results.report.card import card_page
 from kvlab.results.report.layout import WIDTH, table_text, wrapped
 from kvlab.results.report.verdict import verdict
 
@@ -21,10 +23,23 @@ _TASK_ROOM, _ANSWER_LETTERS = 20, 40
 
 
 def summary_text(rankings: Sequence[Ranking], failures: Sequence[Row], jobs: Container[str] | None = None) -> str:
-    """The verdicts, changed calls and broken answers; a table for each protocol; failures, remarks and rewordings.
+    """The rankings, and then the cards, which stand for the suite's jobs.
 
-    `jobs` names the jobs of one run. Any other job is then shown only if it is ranked beside one of them.
+    `jobs` names the jobs of one run. Any other job is then shown only if it shares a ranking or a card with them.
     """
+    shown = [card for card in cards(rankings, failures) if jobs is None or any(job in jobs for job in card.jobs)]
+    if jobs is not None:  # a suite's job does not bring in the ranking that holds its first row
+        jobs = {row["job"] for row in _rows(rankings, failures) if row["job"] in jobs and not on_card(row)}
+    ranked = _rankings_text(off_cards(rankings), [row for row in failures if not on_card(row)], jobs)
+    return "\n\n".join(filter(None, [ranked, *(card_page(card).text() for card in shown)])) or "No jobs."
+
+
+def _rows(rankings: Sequence[Ranking], failures: Sequence[Row]) -> list[Row]:
+    return [*(row for ranking in rankings for row in records(ranking.jobs)), *failures]
+
+
+def _rankings_text(rankings: Sequence[Ranking], failures: Sequence[Row], jobs: Container[str] | None) -> str:
+    """The verdicts, changed calls and broken answers; a table for each protocol; failures, remarks and rewordings."""
     total = len(failures) + sum(len(ranking.jobs) for ranking in rankings)
     beside = simulated.beside_simulated(rankings, jobs)
     if jobs is not None:
@@ -51,7 +66,7 @@ def summary_text(rankings: Sequence[Ranking], failures: Sequence[Row], jobs: Con
     blocks += [_titled(_reworded(ranking, jobs), ranking, rankings) for ranking in rankings]
     if others := total - len(rows) - len(failures):
         blocks.append([f"The report also has {cells.count(others, 'job')} of earlier runs."])
-    return "\n\n".join("\n".join(block) for block in blocks if block) or "No jobs."
+    return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
 def _titled(block: list[str], ranking: Ranking, rankings: Sequence[Ranking]) -> list[str]:

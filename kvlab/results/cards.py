@@ -1,0 +1,108 @@
+"""A model's card: the suite's jobs on one model, in one size, with a line for each policy."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+from kvlab.metrics.verdict import limit_of
+from kvlab.results.folders import Row, records
+from kvlab.results.labels import overrides_under, short_labels
+from kvlab.results.ranking import Ranking
+
+TEXTS, LOOKUPS = ("prose", "code"), ("short", "long")
+PARTS = (*TEXTS, *LOOKUPS, "generation")
+_INCOMPLETE = "Some of its rows are missing. Run the command again."
+
+
+@dataclass(frozen=True)
+class Line:
+    """A policy's summary row for each of `PARTS`."""
+
+    name: str
+    parts: dict[str, Row]
+
+    def __getitem__(self, part: str) -> Row:
+        return self.parts[part]
+
+
+@dataclass(frozen=True)
+class Card:
+    """`lines` were asked the same things, and come largest first. `absent` has each other job's row and its cause.
+
+    `rankings` has the ranking in which each part's rows lie, and `settings` what the lines' names leave out.
+    """
+
+    model: str
+    lines: Sequence[Line] = ()
+    rankings: dict[str, Ranking] = field(default_factory=dict)
+    settings: Sequence[str] = ()
+    absent: list[tuple[Row, str]] = field(default_factory=list)
+
+    def rows(self, part: str) -> list[Row]:
+        return [line[part] for line in self.lines]
+
+    def length(self, part: str) -> int:
+        """The tokens in a prompt of one of `LOOKUPS`."""
+        return int(max(row["task_length"] for row in self.rows(part)))
+
+    @property
+    def limit(self) -> float:
+        return limit_of(self.lines[0]["short"])
+
+    @property
+    def dtype(self) -> str:
+        return self.rankings["prose"].title.removeprefix(f"{self.model} in ").partition(" ")[0]
+
+    @property
+    def jobs(self) -> list[str]:
+        return [row["job"] for row in (*self.rows("prose"), *(row for row, _ in self.absent))]
+
+
+def on_card(row: Row) -> bool:
+    return bool(row["runner"] == "suite")
+
+
+def off_cards(rankings: Sequence[Ranking]) -> list[Ranking]:
+    """The rankings that hold some job which no card shows."""
+    return [ranking for ranking in rankings if not all(map(on_card, records(ranking.jobs)))]
+
+
+def cards(rankings: Sequence[Ranking], failures: Sequence[Row] = ()) -> list[Card]:
+    """A card for each model and size of the suite, by model, and shortest prompts first."""
+    home, jobs = {}, defaultdict[str, dict[str, Row]](dict)
+    for ranking in rankings:
+        for row in filter(on_card, records(ranking.jobs)):
+            home[row["job"]] = ranking
+            jobs[row["job"].partition("-")[0]][row["part"]] = row
+    alike, absent = defaultdict(list), []
+    for parts in jobs.values():
+        if parts.keys() == set(PARTS):
+            alike[(limit_of(parts["short"]), *(parts[part]["protocol"] for part in PARTS))].append(parts)
+        else:  # a policy that does not fit the model has one row, with no part
+            row = next(iter(parts.values()))
+            absent.append((row, _INCOMPLETE if row["part"] else " ".join(row["remarks"].splitlines()[:1])))
+    absent += [
+        (row, f"It failed: {row['error'].strip() or 'no error was recorded'}") for row in filter(on_card, failures)
+    ]
+    found = sorted((_card(group, home) for group in alike.values()), key=lambda card: card.length("long"))
+    for row, cause in absent:
+        if not any(card.model == row["model"] for card in found):
+            found.append(Card(row["model"]))
+        of_model = (card for card in found if card.model == row["model"])
+        max(of_model, key=lambda card: _likeness(card, row)).absent.append((row, cause))
+    return sorted(found, key=lambda card: card.model.lower())
+
+
+def _card(jobs: list[dict[str, Row]], home: dict[str, Ranking]) -> Card:
+    jobs = sorted(jobs, key=lambda parts: (-parts["long"]["bits_per_value"], parts["prose"]["label"]))
+    names, settings = short_labels(pd.DataFrame([parts["prose"] for parts in jobs]))  # only the first row is renamed
+    rankings = {part: home[row["job"]] for part, row in jobs[0].items()}
+    return Card(jobs[0]["prose"]["model"], list(map(Line, names, jobs)), rankings, settings)
+
+
+def _likeness(card: Card, row: Row) -> int:
+    """A job that measured nothing has no protocol, so it goes on the card whose command is most like its own."""
+    own, *others = (set(overrides_under("", job["overrides"])) for job in (row, *card.rows("prose")))
+    return -len(own ^ set.intersection(*others)) if others else 0
