@@ -107,5 +107,5 @@ def _report(job: Job, folders: Sequence[Path]) -> SweepResult:
 def _where(tables: Path | None, paths: Sequence[Path]) -> str:
     lines = [f"Tables: {tables}"] if tables else []
     lines += [f"Plots:  {paths[0].parent}"] if paths[0].suffix == ".png" else []
-    lines += [f"Card:   {path}" for path in paths if path.name == "card.md"]
+    lines += [f"{path.stem.capitalize() + ':':7} {path}" for path in paths if path.suffix == ".md"]
     return "\n".join([*lines, f"Report: {paths[-1]}"])

@@ -1,6 +1,6 @@
 """A model's card: the suite's jobs on one model, in one size, with a line for each policy."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -93,6 +93,15 @@ def cards(rankings: Sequence[Ranking], failures: Sequence[Row] = ()) -> list[Car
         of_model = (card for card in found if card.model == row["model"])
         max(of_model, key=lambda card: _likeness(card, row)).absent.append((row, cause))
     return sorted(found, key=lambda card: card.model.lower())
+
+
+def by_name(found: Sequence[Card]) -> dict[str, Card]:
+    """The cards that have lines, by their models' names without the owners'. A name that repeats is numbered."""
+    named, uses = {}, Counter[str]()
+    for card in (card for card in found if card.lines):
+        uses[name := card.model.rstrip("/").rpartition("/")[2]] += 1
+        named[name if uses[name] == 1 else f"{name} ({uses[name]})"] = card
+    return named
 
 
 def _card(jobs: list[dict[str, Row]], home: dict[str, Ranking]) -> Card:

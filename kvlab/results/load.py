@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from kvlab.errors import InputError, require
+from kvlab.errors import require
 from kvlab.files.disk import atomic, user_path
 from kvlab.metrics.answers import QUESTION
 from kvlab.results import curves
@@ -215,9 +215,9 @@ class Results:
         """One of the report's plots, by its file name; by default the first that the tables allow.
 
         `jobs` narrows it to those jobs. Where they have several protocols, `protocol` picks one by the start of its
-        hash or by words from its description. `loss_by_length` joins all the protocols that fit.
+        hash or by words from its description. `loss_by_length` and `leaderboard` join all the protocols that fit.
         """
-        from kvlab.results.report.plots import BY_LENGTH, draw_by_length, draw_one
+        from kvlab.results.report.plots import JOINT, draw_joint, draw_one
 
         found = self.rankings
         if jobs is not None:
@@ -225,10 +225,8 @@ class Results:
             found = rankings(self._source, [self._source.find(job) for job in names])
         require(found, "There is no finished job to plot.")
         fit = [ranking for ranking in found if not protocol or ranking.matches(protocol)]
-        if name == BY_LENGTH.name and fit:
-            if figure := draw_by_length(fit):
-                return figure
-            raise InputError("These jobs answered no task at several lengths. Try 'tasks.lengths=[1024,4096]'.")
+        if name in JOINT and fit:
+            return draw_joint(fit, name)
         choices = "; ".join(f"'{ranking.protocol[:8]}' ({ranking.title})" for ranking in found)
         require(len(fit) == 1, f"A plot shows one protocol. Pass protocol= one of: {choices}.")
         return draw_one(fit[0], name)

@@ -1,13 +1,15 @@
-"""Writing the plots, report.html and the suite's card."""
+"""Writing the plots, report.html and the suite's cards."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from kvlab.errors import require
 from kvlab.files.disk import atomic, set_aside, user_path
+from kvlab.results.cards import by_name
 from kvlab.results.load import load
 from kvlab.results.report.card import card_page
 from kvlab.results.report.html import report_html
+from kvlab.results.report.leaderboard import leaderboard_page
 from kvlab.results.report.plots import draw_all, is_plot
 from kvlab.results.store import locked
 from kvlab.results.target import check_folder, check_writable
@@ -16,7 +18,7 @@ _MARK = "<!-- Written by kvlab. -->\n"
 
 
 def publish(out: Path | str) -> list[Path]:
-    """Write the plots, any card.md and report.html from the tables in `out`. The paths come back in that order."""
+    """Write the plots, any card.md and leaderboard.md, and report.html from the tables in `out`, in that order."""
     return write_report([out], out)
 
 
@@ -42,6 +44,8 @@ def write_report(folders: Sequence[Path | str], out: Path | str) -> list[Path]:
                     path.unlink()
         if results.cards:
             paths.append(_write_page(out / "card.md", "\n".join(card_page(card).markdown() for card in results.cards)))
+        if len(by_name(results.cards)) > 1:
+            paths.append(_write_page(out / "leaderboard.md", leaderboard_page(results.cards).markdown()))
         with atomic(out / "report.html", private=True) as draft:
             draft.write_text(report_html(results.rankings, results.failures, drawn), encoding="utf-8")
     return [*paths, out / "report.html"]

@@ -44,7 +44,7 @@ _FIT_PASSES, _SEARCH_PASSES, _SCORING_PASSES = 4, 10, 3.5
 class Suite(Runner):
     name = "suite"
     uses = ("model", "data", "mode", "policy", "calibration", "cache")
-    writes = ("tasks.parquet", "generations.parquet", "policy.yaml", "policy.safetensors", "card.md")
+    writes = ("tasks.parquet", "generations.parquet", "policy.yaml", "policy.safetensors", "card.md", "leaderboard.md")
     memory_remedy = "a lower suite.long"
 
     short: Count  # tokens in a short prompt of lookups

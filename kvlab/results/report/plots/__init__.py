@@ -10,7 +10,18 @@ from matplotlib.figure import Figure
 from kvlab.errors import InputError, require, suggest
 from kvlab.files.disk import atomic
 from kvlab.results.ranking import Ranking
-from kvlab.results.report.plots import layers, lengths, pages, scores, sensitivity, shortlist, summary, tasks, tokens
+from kvlab.results.report.plots import (
+    cards,
+    layers,
+    lengths,
+    pages,
+    scores,
+    sensitivity,
+    shortlist,
+    summary,
+    tasks,
+    tokens,
+)
 from kvlab.results.report.plots.style import encode, styled
 
 
@@ -35,13 +46,23 @@ _BY_HEAD = Plot(
     layers.error_by_head,
     "The same by head, for up to four policies spread along the front. Each map's mean is written above it.",
 )
-# Each length may be a protocol of its own, so this plot alone gets all the rankings at once.
-BY_LENGTH = Plot(
+_LEADERBOARD = Plot(
+    cards.leaderboard,
+    "A large mark is a policy on the short prompts, and the small one joined to it is the same on the long prompts. A "
+    "verdict rests on the loss's interval, which is not drawn. A loss that can show nothing, as where the unquantized "
+    "model fails too, is left out.",
+)
+_BY_LENGTH = Plot(
     lengths.loss_by_length,
     "Each policy's drop from the unquantized model, for up to eight policies and six sets of tasks. A loss above the "
     "limit is ruled out where an interval lies under it. Under six contexts give no interval. At a hollow point the "
     "unquantized model fails too, replies were cut off, or a codec, eviction rule or selector never acted.",
 )
+# These plots join several protocols, so they get all the rankings at once. Each has what to say when it is empty.
+JOINT = {
+    _LEADERBOARD.name: (_LEADERBOARD, "These jobs hold no card whose lookups can show a loss. Try +experiment=suite."),
+    _BY_LENGTH.name: (_BY_LENGTH, "These jobs answered no task at several lengths. Try 'tasks.lengths=[1024,4096]'."),
+}
 PLOTS: dict[str, list[Plot]] = {
     "summary": [
         Plot(
@@ -127,7 +148,7 @@ def _figures(ranking: Ranking, name: str | None = None) -> Iterator[tuple[Plot, 
 
 def draw_one(ranking: Ranking, name: str | None) -> Figure:
     """The plot called `name`, or the first that has something to show."""
-    known = [*_plots(), BY_LENGTH.name]
+    known = [*_plots(), *JOINT]
     require(name is None or name in known, f"There is no plot called '{name}'. {suggest(name, known)}")
     for _, figure in _figures(ranking, name):
         return figure
@@ -135,17 +156,23 @@ def draw_one(ranking: Ranking, name: str | None) -> Figure:
     raise InputError(f"These jobs' tables hold nothing for {name or 'any plot'}. The plots that they allow: {others}.")
 
 
-def draw_by_length(rankings: Sequence[Ranking]) -> Figure | None:
+def draw_joint(rankings: Sequence[Ranking], name: str) -> Figure:
+    plot, absent = JOINT[name]
     with styled():
-        return BY_LENGTH.draw(rankings)
+        if figure := plot.draw(rankings):
+            return figure
+    raise InputError(absent)
 
 
 def draw_all(rankings: Sequence[Ranking], format: str) -> list[Drawn]:
     """Every plot that the tables allow. The first protocol to have a plot gets its bare name; others add their tag."""
     drawn: list[Drawn] = []
-    if figure := draw_by_length(rankings):
-        name = f"{BY_LENGTH.name}.{format}"
-        drawn.append(Drawn(None, BY_LENGTH, name, encode(figure, format, {_MARK: name})))
+    for plot, _ in JOINT.values():
+        with styled():
+            figure = plot.draw(rankings)
+        if figure:
+            name = f"{plot.name}.{format}"
+            drawn.append(Drawn(None, plot, name, encode(figure, format, {_MARK: name})))
     for ranking in rankings:
         for plot, figure in _figures(ranking):
             repeat = any(earlier.plot == plot for earlier in drawn)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.text import Text
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from kvlab.results.report.plots.style import GREY, text_width
 
@@ -16,16 +16,19 @@ _REACHES = (_NEAR, 13, 21, 31, 44, 60, 80, 110)
 _ANGLES = np.radians(np.arange(0, 360, 22.5))
 
 
-def place(panel: Axes, labels: Sequence[Text], lines: Sequence[NDArray[np.float64]] = ()) -> None:
+def place(
+    panel: Axes, labels: Sequence[Text], lines: Sequence[NDArray[np.float64]] = (), marks: ArrayLike = ()
+) -> None:
     """Move each label, in order, from its point to the nearest free spot, with a leader line if that is not beside it.
 
-    `lines` are paths to keep clear of where that is cheap, each `[corners, 2]` in data units. The panel's limits must
-    be final.
+    `lines` are paths to keep clear of where that is cheap, each `[corners, 2]` in data units. `marks` are points
+    without a label, `[points, 2]`, which no label may cover. The panel's limits must be final.
     """
     scale = 72 / panel.figure.dpi
     points = panel.transData.transform([label.get_position() for label in labels]) * scale
     frame = np.asarray(panel.bbox.extents) * scale
-    taken = np.hstack([points - _MARKER, points + _MARKER])
+    dots = np.vstack([points, panel.transData.transform(np.reshape(marks, (-1, 2))) * scale])
+    taken = np.hstack([dots - _MARKER, dots + _MARKER])
     paths = [panel.transData.transform(line) * scale for line in lines]
     leaders = np.empty((0, 4))
     inked = np.vstack([leaders, *(_boxes(path[:-1], path[1:]) for path in paths)])
@@ -43,7 +46,7 @@ def place(panel: Axes, labels: Sequence[Text], lines: Sequence[NDArray[np.float6
         others = np.hstack([points - _NEAR - 1, points + _NEAR + 1])[(points != point).any(axis=1)]
         cost += 0.5 * _overlap(spots, others) * (reach == _NEAR)
         steps = np.linspace(point, tips, 12)[1:, :, None]
-        crossed = ((steps > taken[len(points) :, :2]) & (steps < taken[len(points) :, 2:])).all(axis=3).any(axis=0)
+        crossed = ((steps > taken[len(dots) :, :2]) & (steps < taken[len(dots) :, 2:])).all(axis=3).any(axis=0)
         best = int(np.argmin(cost + 150 * crossed.sum(axis=1) + 8 * _overlap(spots, leaders)))
         taken = np.vstack([taken, spots[best]])
         start, tip, (x, y) = panel.transData.inverted().transform(np.array([point, tips[best], centres[best]]) / scale)

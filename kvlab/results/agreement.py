@@ -1,0 +1,76 @@
+"""Whether policies come in the same order on two cards, or in two parts of one card."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import combinations
+
+import pandas as pd
+
+from kvlab.metrics.answers import shared_answers
+from kvlab.metrics.table import METRICS
+from kvlab.metrics.verdict import evidence_flaw
+from kvlab.results.cards import LOOKUPS, Card
+from kvlab.results.folders import Row
+from kvlab.results.paired import difference, same_tokens, score_difference
+from kvlab.results.ranking import Ranking
+
+Pair = tuple[str, str]  # the names of a better policy and of a worse one
+_FEWEST_RANKED = 3
+
+
+@dataclass(frozen=True)
+class Order:
+    """Each policy's loss in one part of a card, and the pairs whose order a 95% interval proves."""
+
+    losses: Mapping[str, float]
+    proven: frozenset[Pair]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """Of the `pairs` of policies in two orders, both prove `same` alike, and `reversed` the opposite way."""
+
+    correlation: float | None  # Spearman's, of the losses as measured
+    pairs: int
+    same: int
+    reversed: int
+
+
+def order(card: Card, part: str) -> Order:
+    """The loss is the drop in lookups found, or else KL. A policy whose figure shows nothing is left out."""
+    measure = "task_drop" if part in LOOKUPS else "kl"
+    rows = {line.name: line[part] for line in card.lines}
+    rows = {name: row for name, row in rows.items() if not (evidence_flaw(row) if part in LOOKUPS else row["unread"])}
+    proven = set()
+    for a, b in combinations(rows, 2):
+        if sign := _sign(card.rankings[part], rows[a], rows[b], measure):
+            proven.add((a, b) if sign < 0 else (b, a))
+    return Order({name: row[measure] for name, row in rows.items()}, frozenset(proven))
+
+
+def agreement(first: Order, second: Order) -> Agreement:
+    # Rounding hides the order in which equal scores were summed.
+    ranks = pd.DataFrame({"first": first.losses, "second": second.losses}, dtype=float).dropna().round(12).rank()
+    varied = len(ranks) >= _FEWEST_RANKED and (ranks.nunique() > 1).all()
+    return Agreement(
+        float(ranks["first"].corr(ranks["second"])) if varied else None,
+        len(ranks) * (len(ranks) - 1) // 2,
+        len(first.proven & second.proven),
+        sum((b, a) in second.proven for a, b in first.proven),
+    )
+
+
+def _sign(ranking: Ranking, a: Row, b: Row, measure: str) -> int:
+    """-1 if `a` is proven to lose less than `b`, 1 if more, and 0 if neither their intervals nor pairing tell."""
+    low, high = METRICS[measure].interval
+    if a[high] < b[low] or b[high] < a[low]:
+        return -1 if a[high] < b[low] else 1
+    tables = ranking.tokens if measure == "kl" else ranking.answers
+    first, second = tables.get(a["job"]), tables.get(b["job"])
+    if first is None or second is None or (measure == "kl" and not same_tokens(first, second)):
+        return 0
+    if measure == "kl":
+        gap = difference(first, second, "kl", "window" in (a["resample"], b["resample"]))
+    else:
+        gap = score_difference(*shared_answers(second, first))  # a higher score is a lower loss
+    return int(gap.low > 0) - int(gap.high < 0)

@@ -1,0 +1,115 @@
+"""Several cards side by side, and how far their orders of the policies agree."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import combinations
+
+from kvlab.metrics.verdict import judge, points
+from kvlab.results.agreement import Agreement, Order, agreement, order
+from kvlab.results.cards import LOOKUPS, PARTS, TEXTS, Card, Line, by_name
+from kvlab.results.report.card import bits, measured
+from kvlab.results.report.cells import cell
+from kvlab.results.report.page import Block, Column, Page
+
+_MEASURES = {
+    "prose": "KL on prose",
+    "code": "KL on code",
+    "short": "short lookups",
+    "long": "long lookups",
+    "generation": "KL on the reply",
+}
+_ACROSS = (*TEXTS, *LOOKUPS)  # one reply has no interval, so it can prove no order
+_WITHIN = (("prose", "code"), ("short", "long"), ("prose", "short"), ("prose", "generation"))
+_AGREEMENT = (
+    "A cell has Spearman's rank correlation of the policies' losses, and then three counts of pairs of policies: "
+    "proven in the same order on both sides, proven in opposite orders, and open. A pair's order is proven where the "
+    "two 95% intervals lie apart, or the paired one excludes zero. No correction is made for the number of pairs."
+)
+Cards = Mapping[str, Card]
+Orders = Mapping[tuple[str, str], Order]  # by a card's name and a part
+
+
+def leaderboard_page(cards: Sequence[Card]) -> Page:
+    """Policies are matched by name. Cards without a line are left out."""
+    named = by_name(cards)
+    orders = {(name, part): order(card, part) for name, card in named.items() for part in PARTS}
+    verdicts = "the points of lookups lost, the verdict, and the bits per value at that length"
+    reversals = list(_reversals(named, orders))
+    blocks = [
+        Block("What each card measured:", columns=_sizes(named)),
+        Block(f"Short prompts: {verdicts}.", columns=_by_policy(named, lambda line: _lookups(line, "short"))),
+        Block("Long prompts: the same.", columns=_by_policy(named, lambda line: _lookups(line, "long"))),
+        Block("KL on prose / on code / on the reply:", columns=_by_policy(named, _kls)),
+        Block(f"Agreement within a model. {_AGREEMENT}", columns=_within(named, orders)),
+        *[Block("Agreement between models, in the same form:", columns=_across(named, orders))] * (len(named) > 1),
+        Block("Proven reversals:", reversals) if reversals else Block("No reversal is proven."),
+    ]
+    return Page("The cards side by side", blocks)
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[Column]:
+    return [Column(("", heading), [row[at] for row in rows], "l") for at, heading in enumerate(headings)]
+
+
+def _sizes(cards: Cards) -> list[Column]:
+    def prompts(card: Card, part: str) -> str:
+        fewest, *_, most = sorted(2 * card.rows(part), key=lambda row: row["task_contexts"])
+        counts = " to ".join(dict.fromkeys(cell(row, "task_contexts") for row in (fewest, most)))
+        return f"{counts} of {card.length(part)} tokens, {cell(most, 'task_score_ref')}"
+
+    def facts(card: Card) -> list[str]:
+        scored = " / ".join(cell(card.lines[0][part], "scored_tokens") for part in (*TEXTS, "generation"))
+        return [card.dtype, *(prompts(card, part) for part in LOOKUPS), points(card.limit), scored]
+
+    asked = (f"{part} prompts, and lookups found unquantized" for part in LOOKUPS)
+    headings = ["model", "dtype", *asked, "limit", "tokens of prose / code / reply"]
+    return _table(headings, [[name, *facts(card)] for name, card in cards.items()])
+
+
+def _by_policy(cards: Cards, show: Callable[[Line], str]) -> list[Column]:
+    texts = [{line.name: show(line) for line in card.lines} for card in cards.values()]
+    policies = dict.fromkeys(name for column in texts for name in column)
+    rows = [[name, *(column.get(name, "not measured") for column in texts)] for name in policies]
+    return _table(["policy", *cards], rows)
+
+
+def _lookups(line: Line, part: str) -> str:
+    return f"{measured(line[part], 'task_drop')}, {judge(line[part]).name}, {bits(line[part])}"
+
+
+def _kls(line: Line) -> str:
+    return " / ".join(measured(line[part], "kl") for part in (*TEXTS, "generation"))
+
+
+def _across(cards: Cards, orders: Orders) -> list[Column]:
+    rows = [
+        [f"{a} and {b}", *(_counts(agreement(orders[a, part], orders[b, part])) for part in _ACROSS)]
+        for a, b in combinations(cards, 2)
+    ]
+    return _table(["models", *(_MEASURES[part] for part in _ACROSS)], rows)
+
+
+def _within(cards: Cards, orders: Orders) -> list[Column]:
+    rows = [[name, *(_counts(agreement(orders[name, a], orders[name, b])) for a, b in _WITHIN)] for name in cards]
+    return _table(["model", *(f"{_MEASURES[a]} and {_MEASURES[b]}" for a, b in _WITHIN)], rows)
+
+
+def _counts(found: Agreement) -> str:
+    correlation = "none" if found.correlation is None else f"{found.correlation:z.2f}"
+    return f"{correlation} ({found.same}, {found.reversed}, {found.pairs - found.same - found.reversed})"
+
+
+def _reversals(cards: Cards, orders: Orders) -> Iterator[str]:
+    for part in _ACROSS:
+        for a, b, sides in _opposed({name: orders[name, part] for name in cards}):
+            yield f"By {_MEASURES[part]}, {a} beats {b} on {sides[0]}; the reverse holds on {sides[1]}."
+    for name in cards:
+        for a, b, sides in _opposed({_MEASURES[part]: orders[name, part] for part in _ACROSS}):
+            yield f"On {name}, {a} beats {b} by {sides[0]}; the reverse holds by {sides[1]}."
+
+
+def _opposed(orders: Mapping[str, Order]) -> Iterator[tuple[str, str, list[str]]]:
+    """Each two policies that `orders` prove both ways round, with the names of the orders on either side."""
+    proven = {pair for found in orders.values() for pair in found.proven}
+    for a, b in sorted((a, b) for a, b in proven if a < b and (b, a) in proven):
+        sides = ([name for name, found in orders.items() if pair in found.proven] for pair in ((a, b), (b, a)))
+        yield a, b, list(map(" and ".join, sides))

@@ -1,0 +1,72 @@
+from itertools import combinations
+
+import pytest
+
+import kvlab
+from kvlab.errors import InputError
+from kvlab.results import publish
+from kvlab.results.agreement import agreement, order
+from kvlab.results.report.leaderboard import leaderboard_page
+from kvlab.results.store import rebuild
+from tests.results.suites import add_line
+
+
+@pytest.fixture(scope="module")
+def board(tmp_path_factory):
+    """Two folders. `a` and `b` change places between the models, and `idle` never acted."""
+    first, second = (tmp_path_factory.mktemp(name) for name in ("first", "second"))
+    for out, model, (a, b) in (first, "org/one", (0, 2)), (second, "org/two", (2, 0)):
+        add_line(out, "a", 4.0, 0.01 + a, lost=(a, 0), model=model, contexts=(60, 2))
+        add_line(out, "b", 3.0, 0.01 + b, lost=(b, 0), model=model, contexts=(60, 2))
+        add_line(out, "c", 2.0, 9.0, lost=(4, 4), model=model, contexts=(60, 2))
+    add_line(first, "idle", 1.0, 1e-9, model="org/one", contexts=(60, 2), unread="a quantized key")
+    for out in first, second:
+        rebuild(out)
+    return kvlab.load(first, second)
+
+
+def test_an_order_is_proven_only_by_an_interval(board):
+    one, two = board.cards
+    assert order(one, "short").proven == order(one, "prose").proven == {("a", "b"), ("a", "c"), ("b", "c")}
+    assert order(one, "long").proven == set()  # c loses every lookup, but two prompts give no interval
+    found = agreement(order(one, "code"), order(two, "code"))
+    assert (found.correlation, found.pairs, found.same, found.reversed) == (pytest.approx(0.5), 3, 2, 1)
+
+
+def test_pairing_proves_an_order_that_overlapping_intervals_leave_open(tmp_path):
+    for name, kl in ("less", 0.010), ("more", 0.011):
+        add_line(tmp_path, name, 4.0, kl, contexts=(2, 2))
+    rebuild(tmp_path)
+    [card] = kvlab.load(tmp_path).cards
+    less, more = card.rows("prose")
+    assert more["kl_low"] < less["kl_high"] and order(card, "prose").proven == {("less", "more")}
+
+
+def test_the_page_sets_the_cards_side_by_side_and_names_the_reversals(board):
+    page = leaderboard_page(board.cards).markdown()
+    assert "| b | 50.0, loses, 4.00 | 0.0, keeps, 4.00 |" in page
+    assert "| idle | unread, unsettled, 2.00 | not measured |" in page
+    assert "| one and two | 0.50 (2, 1, 0) | 0.50 (2, 1, 0) | 0.50 (2, 1, 0) | 1.00 (0, 0, 3) |" in page
+    assert "- By short lookups, a beats b on one; the reverse holds on two." in page
+    assert "By long lookups" not in page
+
+
+def test_a_report_on_several_cards_writes_the_leaderboard(board, tmp_path, monkeypatch):
+    monkeypatch.setattr(publish, "draw_all", lambda rankings, format: [])
+    monkeypatch.setattr(publish, "report_html", lambda *parts: "")
+    paths = publish.write_report(board.folders, tmp_path)
+    assert [path.name for path in paths] == ["card.md", "leaderboard.md", "report.html"]
+
+
+def test_the_figure_has_a_panel_for_each_model_and_labels_that_lie_apart(board):
+    figure = board.plot("leaderboard")
+    assert [panel.get_title("left") for panel in figure.axes] == ["one", "two"]
+    for panel in figure.axes:
+        labels = panel.texts[1:]  # the first gives the lengths
+        assert [label.get_text() for label in labels] == ["a", "b", "c"]
+        assert not any(a.get_window_extent().overlaps(b.get_window_extent()) for a, b in combinations(labels, 2))
+
+
+def test_the_figure_needs_a_card(study):
+    with pytest.raises(InputError, match=r"hold no card.*\+experiment=suite"):
+        kvlab.load(study).plot("leaderboard")
