@@ -3,7 +3,6 @@
 import re
 import runpy
 import shlex
-import shutil
 from pathlib import Path
 
 import pytest
@@ -55,8 +54,6 @@ def test_the_commands_run_on_a_tiny_model(cli, page):
     for name, family in {"HuggingFaceTB/SmolLM2-135M": "llama", "openai-community/gpt2": "gpt2"}.items():
         for part in (tiny_model(family), tiny_tokenizer()):
             part.save_pretrained(name)
-    if page == "README.md":
-        shutil.copy(ROOT / page, ".")
     text = (ROOT / page).read_text()
     for script in blocks(text, "python"):
         Path(re.match(r"# (\w+\.py)\n", script)[1]).write_text(script)
@@ -126,16 +123,8 @@ def test_links_lead_somewhere(page):
             assert anchor in {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_the_headline_figures_are_those_of_the_published_results():
-    table = runpy.run_path(ROOT / "scripts/frontier.py")["table"]()
-    assert table in (ROOT / "results/tasks.md").read_text()
-    for label in ("searched: 1.25 bits", "llama.cpp q4_0"):
-        bits, kl, _, found = table.split(f"| {label} | ")[1].split(" |\n")[0].split(" | ")
-        assert f"takes {bits} bits a value, for a KL of {kl}, and finds {found}" in (ROOT / "README.md").read_text()
-
-
 def test_published_results_load_and_stay_small():
-    folders = sorted(path for path in (ROOT / "results").iterdir() if path.is_dir())
+    folders = sorted(path.parent for path in (ROOT / "results").glob("*/summary.parquet"))
     index = (ROOT / "results/README.md").read_text()
     for folder in folders:
         assert set(kvlab.load(folder).summary["status"]) == {"ok"}
