@@ -73,7 +73,7 @@ def _draw_card(panel: Axes, name: str, card: Card) -> None:
             look = _VERDICTS[judge(line[part]).name]
             panel.plot(*point, markersize=_SIZES[part], zorder=4 if part == "short" else 3, **look)
         text = shorten(line.name, 28) + " (declared)" * line["short"]["declared"]
-        labels.append(panel.text(*path[0], plain(text), size=FONT - 0.5))
+        labels.append(panel.text(path[0, 0], path[0, 1], plain(text), size=FONT - 0.5))
         paths.append(path)
     if labels:
         place(panel, labels, paths, marks=np.vstack(paths))
