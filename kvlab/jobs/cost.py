@@ -61,9 +61,8 @@ def _span(ends: Sequence[str]) -> str:
 @torch.no_grad()
 def _seconds_a_weight(backend: Backend, rows: int, outputs: int) -> float:
     """How long a linear layer takes for each of its weights and each of `rows` tokens."""
-    place = {"device": backend.resolve(), "dtype": backend.torch_dtype}
-    layer = torch.nn.utils.skip_init(torch.nn.Linear, _WIDTH, outputs, bias=False, **place)
-    x = torch.ones(rows, _WIDTH, **place)
-    layer.weight.fill_(1 / _WIDTH)
+    layer = torch.nn.Linear(_WIDTH, outputs, bias=False, device="meta", dtype=backend.torch_dtype)
+    weight = layer.to_empty(device=backend.resolve()).weight.fill_(1 / _WIDTH)
+    x = weight.new_ones(rows, _WIDTH)
     with fast_linears(layer):
-        return min(repeat(lambda: layer(x)[0, 0].item(), number=1, repeat=5)) / (rows * layer.weight.numel())
+        return min(repeat(lambda: layer(x)[0, 0].item(), number=1, repeat=5)) / (rows * weight.numel())
