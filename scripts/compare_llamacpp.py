@@ -19,12 +19,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from write_gguf import write_gguf
-
 import kvlab
 from kvlab.errors import InputError, JobError, require
 from kvlab.files.disk import atomic, hash_file, hash_json
 from kvlab.models.loading.source import ModelSource
+from kvlab.write_gguf import write_gguf
 
 _UNROTATED = "-unrotated"
 ROWS = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl", f"q8_0{_UNROTATED}", f"q4_0{_UNROTATED}")

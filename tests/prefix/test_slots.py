@@ -20,6 +20,7 @@ from kvlab import slots
 from kvlab.data.public import builtin_text
 from kvlab.models.loading.source import ModelSource
 from kvlab.prefix.slots import read_slot, write_slot
+from kvlab.write_gguf import write_gguf
 from tests.formats.checkpoints.models import tiny
 from tests.prefix.fitted import error, held, run
 from tests.runners.test_weights import saved
@@ -42,7 +43,7 @@ def model():
 
 
 def gguf_file(folder):
-    runpy.run_path(ROOT / "scripts/write_gguf.py")["write_gguf"](saved(model(), folder), folder / "m.gguf", "gpt-2")
+    write_gguf(saved(model(), folder), folder / "m.gguf", "gpt-2")
     return folder / "m.gguf"
 
 
@@ -153,8 +154,7 @@ def test_a_restarted_server_with_any_count_of_slots_reuses_the_tokens_of_a_packe
 def test_a_real_model_answers_from_the_middle_of_a_slot_packed_40_times_smaller(tmp_path):
     """It downloads SmolLM2-135M, and takes several minutes."""
     gguf, slot, text = tmp_path / "m.gguf", tmp_path / "slot", builtin_text()[20_000:30_000]
-    write = runpy.run_path(ROOT / "scripts/write_gguf.py")["write_gguf"]
-    write(ModelSource("HuggingFaceTB/SmolLM2-135M").files(), gguf, "smollm")
+    write_gguf(ModelSource("HuggingFaceTB/SmolLM2-135M").files(), gguf, "smollm")
     codec = fit_on(gguf, "prefix.bits=0.3", "data.window=2176")
     post, cue = runpy.run_path(ROOT / "examples/prefix_llama_server.py")["post"], "\nThe code of the lighthouse is"
     with server(gguf, tmp_path, "-c", "4096") as url:

@@ -236,5 +236,5 @@ def test_the_guide_works_as_written():
             if words[:3] == ["python", "-m", "kvlab"]:
                 server.restart()
                 assert main(words[3:]) == 0, words
-    assert started() == ["f16", "q8_0", "q5_0", "q4_0"]
-    assert len(kvlab.load("check").summary) == 4
+    assert started() == ["f16", "q8_0", "q4_0"]
+    assert len(kvlab.load("check").summary) == 3

@@ -11,6 +11,7 @@ import pytest
 
 import kvlab
 from kvlab.models.loading.source import ModelSource
+from kvlab.write_gguf import write_gguf
 from tests.prefix.test_slots import server
 
 ROOT = Path(__file__).parents[2]
@@ -21,11 +22,8 @@ pytestmark = [pytest.mark.engine("llama.cpp"), pytest.mark.usefixtures("no_plots
 
 @pytest.fixture(scope="module")
 def gguf(tmp_path_factory):
-    path, write = (
-        tmp_path_factory.mktemp("model") / "m.gguf",
-        runpy.run_path(ROOT / "scripts/write_gguf.py")["write_gguf"],
-    )
-    write(ModelSource("HuggingFaceTB/SmolLM2-135M-Instruct").files(), path, "smollm")
+    path = tmp_path_factory.mktemp("model") / "m.gguf"
+    write_gguf(ModelSource("HuggingFaceTB/SmolLM2-135M-Instruct").files(), path, "smollm")
     return path
 
 

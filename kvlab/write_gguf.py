@@ -1,7 +1,7 @@
 """Writes a Llama or a dense Granite with a byte-level BPE tokenizer as an f32 GGUF file.
 
-    python scripts/write_gguf.py smollm2.gguf
-    python scripts/write_gguf.py granite.gguf --model ibm-granite/granite-4.0-350m --pre-tokenizer dbrx
+    python -m kvlab.write_gguf smollm2.gguf
+    python -m kvlab.write_gguf granite.gguf --model ibm-granite/granite-4.0-350m --pre-tokenizer dbrx
 
 For any other model, use llama.cpp's convert_hf_to_gguf.py with `--outtype f32`.
 """
@@ -9,18 +9,19 @@ For any other model, use llama.cpp's convert_hf_to_gguf.py with `--outtype f32`.
 import argparse
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 
-import kvlab
 from kvlab.errors import InputError, JobError, require
 from kvlab.files.disk import atomic
+from kvlab.formats.checkpoints import open_checkpoint
 from kvlab.models.loading.source import ModelSource
 
-_OTHERS = "Convert the model with llama.cpp's convert_hf_to_gguf.py instead, and pass that file (--gguf or bench.gguf)."
+_OTHERS = "Convert the model with llama.cpp's convert_hf_to_gguf.py instead, and use that file."
 _GRANITE_SCALES = {
     "attention.scale": "attention_multiplier",
     "embedding_scale": "embedding_multiplier",
@@ -103,7 +104,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: dict[str, Any], config: d
 
 
 def _add_weights(writer: gguf.GGUFWriter, folder: Path, depth: int, head_dim: int) -> None:
-    checkpoint, names = kvlab.open_checkpoint(folder), gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, depth)
+    checkpoint, names = open_checkpoint(folder), gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, depth)
     for name in checkpoint.names:
         stem, _, suffix = name.rpartition(".")
         values = checkpoint.read(name).numpy()
@@ -120,16 +121,18 @@ def _add_weights(writer: gguf.GGUFWriter, folder: Path, depth: int, head_dim: in
         writer.add_tensor(f"{renamed}.{suffix}", values)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "python -m kvlab.write_gguf", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("path", type=Path, help="the file to write")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub id or a folder")
     parser.add_argument("--pre-tokenizer", default="smollm", help="the file's tokenizer.ggml.pre")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     try:
         require(not args.path.exists(), f"{args.path} exists. Delete it, or choose another path.")
         write_gguf(ModelSource(args.model).files(), args.path, args.pre_tokenizer)
-    except (InputError, JobError) as error:
+    except (InputError, JobError, OSError) as error:
         print(error, file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     return 0
