@@ -10,7 +10,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import kvlab
-from kvlab.results.cards import TEXTS
 from kvlab.results.folders import Folders
 from kvlab.results.report.card import card_page
 from kvlab.results.report.leaderboard import leaderboard_page
@@ -21,10 +20,9 @@ RESULTS = Path(__file__).parents[1] / "results"
 
 
 def publish_card(source: Path) -> None:
-    """Keep what paired comparisons need: the answers, and each token's KL on prose and on code."""
+    """Keep what paired comparisons need: the answers, and each token's KL."""
     folders, target = Folders([source]), RESULTS / "cards" / source.name
-    on_text = list(folders.summary["job"][folders.summary["part"].isin(TEXTS)])
-    tokens = folders.read("tokens", ["window", "position", "token_id", "kl"], on_text)
+    tokens = folders.read("tokens", ["window", "position", "token_id", "kl"])
     tokens = tokens.set_column(4, "kl", pc.cast(tokens["kl"], pa.float32()))
     tables = {"tokens": tokens, "tasks": folders.read("tasks"), "summary": folders.read("summary")}
     for name, table in tables.items():

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import combinations
+from typing import Literal
 
 import pandas as pd
 
 from kvlab.metrics.answers import shared_answers
 from kvlab.metrics.table import METRICS
 from kvlab.metrics.verdict import evidence_flaw
-from kvlab.results.cards import LOOKUPS, Card
+from kvlab.results.cards import Card
 from kvlab.results.folders import Row
 from kvlab.results.paired import difference, same_tokens, score_difference
 from kvlab.results.ranking import Ranking
@@ -36,11 +37,10 @@ class Agreement:
     reversed: int
 
 
-def order(card: Card, part: str) -> Order:
-    """The loss is the drop in lookups found, or else KL. A policy whose figure shows nothing is left out."""
-    measure = "task_drop" if part in LOOKUPS else "kl"
+def order(card: Card, part: str, measure: Literal["kl", "task_drop"] = "kl") -> Order:
+    """The policies by their `measure` in one part. A policy whose figure shows nothing is left out."""
     rows = {line.name: line[part] for line in card.lines}
-    rows = {name: row for name, row in rows.items() if not (evidence_flaw(row) if part in LOOKUPS else row["unread"])}
+    rows = {name: row for name, row in rows.items() if not (row["unread"] if measure == "kl" else evidence_flaw(row))}
     proven = set()
     for a, b in combinations(rows, 2):
         if sign := _sign(card.rankings[part], rows[a], rows[b], measure):
@@ -67,9 +67,13 @@ def _sign(ranking: Ranking, a: Row, b: Row, measure: str) -> int:
         return -1 if a[high] < b[low] else 1
     tables = ranking.tokens if measure == "kl" else ranking.answers
     first, second = tables.get(a["job"]), tables.get(b["job"])
-    if first is None or second is None or (measure == "kl" and not same_tokens(first, second)):
+    if first is None or second is None:
         return 0
     if measure == "kl":
+        # A job stops drawing prompts once its verdict is settled, so the two are paired on those that both have.
+        first, second = first[first["window"].isin(second["window"])], second[second["window"].isin(first["window"])]
+        if not same_tokens(first, second):
+            return 0
         gap = difference(first, second, "kl", "window" in (a["resample"], b["resample"]))
     else:
         gap = score_difference(*shared_answers(second, first))  # a higher score is a lower loss

@@ -26,7 +26,7 @@ def add_line(out, label, bits, kl, lost=(0, 0), model="toy", contexts=(100, 6), 
     for part, length, count, wrong in zip(("short", "long"), (512, long), contexts, lost, strict=True):
         rows = [row for row in range(4 * count) if row % 4 < wrong]
         answers = answers_table(rows, count, task="key_value", length=length)
-        parts[part] = summarize_answers(answers) | {"task_limit": 0.05, "task_cut_off": 0}, {"tasks": answers}
+        parts[part] = summarize_answers(answers) | {"kl": kl, "task_limit": 0.05, "task_cut_off": 0}, {"tasks": answers}
     parts["generation"] = reply | {"repetition": 0.4, "repetition_ref": 0.1}, {}
     for number, (part, (figures, tables)) in enumerate(parts.items()):
         suffix = f"-{number}" * bool(number)

@@ -27,8 +27,8 @@ def board(tmp_path_factory):
 
 def test_an_order_is_proven_only_by_an_interval(board):
     one, two = board.cards
-    assert order(one, "short").proven == order(one, "prose").proven == {("a", "b"), ("a", "c"), ("b", "c")}
-    assert order(one, "long").proven == set()  # c loses every lookup, but two prompts give no interval
+    assert order(one, "short", "task_drop").proven == order(one, "prose").proven == {("a", "b"), ("a", "c"), ("b", "c")}
+    assert order(one, "long", "task_drop").proven == set()  # c loses every lookup, but two prompts give no interval
     found = agreement(order(one, "code"), order(two, "code"))
     assert (found.correlation, found.pairs, found.same, found.reversed) == (pytest.approx(0.5), 3, 2, 1)
 
@@ -46,9 +46,10 @@ def test_the_page_sets_the_cards_side_by_side_and_names_the_reversals(board):
     page = leaderboard_page(board.cards).markdown()
     assert "| b | 50.0, loses, 4.00 | 0.0, keeps, 4.00 |" in page
     assert "| idle | unread, unsettled, 2.00 | not measured |" in page
-    assert "| one and two | 0.50 (2, 1, 0) | 0.50 (2, 1, 0) | 0.50 (2, 1, 0) | 1.00 (0, 0, 3) |" in page
-    assert "- By short lookups, a beats b on one; the reverse holds on two." in page
-    assert "By long lookups" not in page
+    proven, unproven = "0.50 (2, 1, 0)", "0.50 (0, 0, 3)"
+    assert f"| one and two | {proven} | {proven} | {unproven} | {unproven} | {proven} | 1.00 (0, 0, 3) |" in page
+    assert "- By short lookups lost, a beats b on one; the reverse holds on two." in page
+    assert "By long lookups lost" not in page
 
 
 def test_a_report_on_several_cards_writes_the_leaderboard(board, tmp_path, monkeypatch):

@@ -2,43 +2,56 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations
+from typing import Literal
 
 from kvlab.metrics.verdict import judge, points
 from kvlab.results.agreement import Agreement, Order, agreement, order
-from kvlab.results.cards import LOOKUPS, PARTS, TEXTS, Card, Line, by_name
+from kvlab.results.cards import LOOKUPS, TEXTS, Card, Line, by_name
 from kvlab.results.report.card import bits, measured
 from kvlab.results.report.cells import cell
 from kvlab.results.report.page import Block, Column, Page
 
-_MEASURES = {
-    "prose": "KL on prose",
-    "code": "KL on code",
-    "short": "short lookups",
-    "long": "long lookups",
-    "generation": "KL on the reply",
+_FREE_TEXT = (*TEXTS, "generation")
+_MEASURES: dict[str, tuple[str, Literal["kl", "task_drop"]]] = {
+    "KL on prose": ("prose", "kl"),
+    "KL on code": ("code", "kl"),
+    "KL on short lookups": ("short", "kl"),
+    "KL on long lookups": ("long", "kl"),
+    "short lookups lost": ("short", "task_drop"),
+    "long lookups lost": ("long", "task_drop"),
+    "KL on the reply": ("generation", "kl"),
 }
-_ACROSS = (*TEXTS, *LOOKUPS)  # one reply has no interval, so it can prove no order
-_WITHIN = (("prose", "code"), ("short", "long"), ("prose", "short"), ("prose", "generation"))
+_ACROSS = list(_MEASURES)[:-1]  # one reply has no interval, so it can prove no order
+_WITHIN = (
+    ("KL on prose", "KL on code"),
+    ("KL on short lookups", "KL on long lookups"),
+    ("short lookups lost", "long lookups lost"),
+    ("KL on prose", "short lookups lost"),
+    ("KL on prose", "KL on the reply"),
+)
 _AGREEMENT = (
     "A cell has Spearman's rank correlation of the policies' losses, and then three counts of pairs of policies: "
     "proven in the same order on both sides, proven in opposite orders, and open. A pair's order is proven where the "
     "two 95% intervals lie apart, or the paired one excludes zero. No correction is made for the number of pairs."
 )
 Cards = Mapping[str, Card]
-Orders = Mapping[tuple[str, str], Order]  # by a card's name and a part
+Orders = Mapping[tuple[str, str], Order]  # by a card's name and a key of _MEASURES
 
 
 def leaderboard_page(cards: Sequence[Card]) -> Page:
     """Policies are matched by name. Cards without a line are left out."""
     named = by_name(cards)
-    orders = {(name, part): order(card, part) for name, card in named.items() for part in PARTS}
+    orders = {(name, by): order(card, *what) for name, card in named.items() for by, what in _MEASURES.items()}
     verdicts = "the points of lookups lost, the verdict, and the bits per value at that length"
     reversals = list(_reversals(named, orders))
     blocks = [
         Block("What each card measured:", columns=_sizes(named)),
         Block(f"Short prompts: {verdicts}.", columns=_by_policy(named, lambda line: _lookups(line, "short"))),
         Block("Long prompts: the same.", columns=_by_policy(named, lambda line: _lookups(line, "long"))),
-        Block("KL on prose / on code / on the reply:", columns=_by_policy(named, _kls)),
+        Block("KL on prose / on code / on the reply:", columns=_by_policy(named, lambda line: _kls(line, _FREE_TEXT))),
+        Block(
+            "KL along the answers to short / long lookups:", columns=_by_policy(named, lambda line: _kls(line, LOOKUPS))
+        ),
         Block(f"Agreement within a model. {_AGREEMENT}", columns=_within(named, orders)),
         *[Block("Agreement between models, in the same form:", columns=_across(named, orders))] * (len(named) > 1),
         Block("Proven reversals:", reversals) if reversals else Block("No reversal is proven."),
@@ -57,7 +70,7 @@ def _sizes(cards: Cards) -> list[Column]:
         return f"{counts} of {card.length(part)} tokens, {cell(most, 'task_score_ref')}"
 
     def facts(card: Card) -> list[str]:
-        scored = " / ".join(cell(card.lines[0][part], "scored_tokens") for part in (*TEXTS, "generation"))
+        scored = " / ".join(cell(card.lines[0][part], "scored_tokens") for part in _FREE_TEXT)
         return [card.dtype, *(prompts(card, part) for part in LOOKUPS), points(card.limit), scored]
 
     asked = (f"{part} prompts, and lookups found unquantized" for part in LOOKUPS)
@@ -76,21 +89,21 @@ def _lookups(line: Line, part: str) -> str:
     return f"{measured(line[part], 'task_drop')}, {judge(line[part]).name}, {bits(line[part])}"
 
 
-def _kls(line: Line) -> str:
-    return " / ".join(measured(line[part], "kl") for part in (*TEXTS, "generation"))
+def _kls(line: Line, parts: Sequence[str]) -> str:
+    return " / ".join(measured(line[part], "kl") for part in parts)
 
 
 def _across(cards: Cards, orders: Orders) -> list[Column]:
     rows = [
-        [f"{a} and {b}", *(_counts(agreement(orders[a, part], orders[b, part])) for part in _ACROSS)]
+        [f"{a} and {b}", *(_counts(agreement(orders[a, by], orders[b, by])) for by in _ACROSS)]
         for a, b in combinations(cards, 2)
     ]
-    return _table(["models", *(_MEASURES[part] for part in _ACROSS)], rows)
+    return _table(["models", *_ACROSS], rows)
 
 
 def _within(cards: Cards, orders: Orders) -> list[Column]:
     rows = [[name, *(_counts(agreement(orders[name, a], orders[name, b])) for a, b in _WITHIN)] for name in cards]
-    return _table(["model", *(f"{_MEASURES[a]} and {_MEASURES[b]}" for a, b in _WITHIN)], rows)
+    return _table(["model", *(f"{a} against {b}" for a, b in _WITHIN)], rows)
 
 
 def _counts(found: Agreement) -> str:
@@ -99,11 +112,11 @@ def _counts(found: Agreement) -> str:
 
 
 def _reversals(cards: Cards, orders: Orders) -> Iterator[str]:
-    for part in _ACROSS:
-        for a, b, sides in _opposed({name: orders[name, part] for name in cards}):
-            yield f"By {_MEASURES[part]}, {a} beats {b} on {sides[0]}; the reverse holds on {sides[1]}."
+    for by in _ACROSS:
+        for a, b, sides in _opposed({name: orders[name, by] for name in cards}):
+            yield f"By {by}, {a} beats {b} on {sides[0]}; the reverse holds on {sides[1]}."
     for name in cards:
-        for a, b, sides in _opposed({_MEASURES[part]: orders[name, part] for part in _ACROSS}):
+        for a, b, sides in _opposed({by: orders[name, by] for by in _ACROSS}):
             yield f"On {name}, {a} beats {b} by {sides[0]}; the reverse holds by {sides[1]}."
 
 
