@@ -85,3 +85,10 @@ def test_an_engines_flags_are_listed_below_the_table(tmp_path):
     assert "-ctk" not in table
     assert re.match(r"  long .*long: -ctk q8_0 -ctv q8_0\n  last: --kv-cache-dtype <nvfp4>", flags, re.DOTALL)
     assert re.search(r">last<small><code>--kv-cache-dtype &lt;nvfp4&gt;", kvlab.load(tmp_path)._repr_html_())
+
+
+def test_a_searchs_many_columns_leave_room_for_its_labels(tmp_path):
+    found = {"schedule": "sink=1 recent=2 page_size=8", "table_bytes": 17_800_000}
+    add_job(tmp_path, "search bits=1.25", 1.2, 0.00449, task_score=0.943, task_score_ref=0.964, **found)
+    add_job(tmp_path, "llamacpp q4_0/q4_0", 4.5, 0.0479, schedule="sink=0 recent=0 seal=token", runs_on="llama.cpp")
+    assert re.search(r"^1 \* search bits=1\.25 ", text_of(tmp_path), re.MULTILINE)

@@ -15,7 +15,7 @@ _LABEL_ROOM, _ENGINES_ROOM = 30, 18
 _LONGEST_LABEL = 56  # the widest label for which other columns give way
 # When the labels need the room, these columns give way, in this order.
 _SPARE = {
-    "kl": ("drop interval", "drop", "page err", "attn err", "top-1", "ppl drift"),
+    "kl": ("drop interval", "drop", "page err", "attn err", "top-1", "ppl drift", "task (ref)", "calibrated"),
     "task_score": ("top-1", "95% interval", "log p (ref)", "stored", "tables"),
 }
 _LENGTHS, _TEXT_LINES, _SHARED_LINES = 8, 8, 3
