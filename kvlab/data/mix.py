@@ -30,8 +30,9 @@ def with_mix(corpus: Corpus, scored: Corpus, tokenizer: Tokenizer, window: int) 
         ids = first_tokens(tokenizer, text, _SPARE * per_kind * window)
         starts = sorted(range(0, len(ids) - window + 1, window), key=lambda start: start // window % _SPARE)
         cuts = (text_window(ids[start : start + window], bos, None) for start in starts)
+        first = len(added)
         added += islice((cut for cut in cuts if not seen.shared(cut.ids)), per_kind)
-    return replace(corpus, windows=(*added, *corpus.windows), mixed=len(added))
+    return replace(corpus, windows=(*added, *corpus.windows), mixed=len(added), records=range(first, len(added)))
 
 
 def _prose() -> Iterator[str]:

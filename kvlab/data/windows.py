@@ -28,6 +28,7 @@ class Corpus:
     independent: bool = False  # windows are separate samples, so intervals resample whole windows
     remarks: tuple[Remark, ...] = ()
     mixed: int = 0  # the number of windows at the start that come from the calibration mix
+    records: range = range(0)  # the numbers of the mix's windows of records
 
 
 def text_window(ids: list[int], bos: int | None, score_from: int | None) -> Window:

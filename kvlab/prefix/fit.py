@@ -1,6 +1,6 @@
 """Fitting a prefix codec a group of layers at a time. The fit itself holds only one group of one window in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, starmap
 from typing import Self
@@ -14,7 +14,16 @@ from kvlab.numerics.casts import saturate
 from kvlab.numerics.fisher import TINY, Moments, fit_basis
 from kvlab.numerics.matmul import gram
 from kvlab.prefix import rans
-from kvlab.prefix.layers import GroupTables, Inputs, context_features, source_of, to_vectors, width
+from kvlab.prefix.layers import (
+    AGE_KNOTS,
+    GroupTables,
+    Inputs,
+    age_clues,
+    context_features,
+    source_of,
+    to_vectors,
+    width,
+)
 from kvlab.prefix.offsets import SPAN, SpanErrors, offset_quantizer
 from kvlab.prefix.packer import Prefix
 from kvlab.prefix.quantizer import UNIT_CLASS, Quantizer
@@ -26,6 +35,9 @@ _RIDGE, _SCARCE_RIDGE, _CLUE_RIDGE = 1e-3, 0.03, 1e-4
 _PRIOR = 50  # each class of codes starts with this many counts, spread as a Student's t
 _HEADROOM = 8  # a token of mean sensitivity gets the middle level, and a step finer than the plain one by its root
 _LEAST_FLOOR = 1e-5
+# A fit of logarithms misses the rare, very large gradients of the last tokens. Their log is raised by this much, up to
+# an age of e to the power of the knot, which is 20 tokens, and by nothing from the next knot on.
+_LAST_TOKENS, _LAST_KNOT = 1.5, 3
 # A group's tables and times grow with the square of its width, and so does what it has to learn.
 _WIDEST_GROUP, _TOKENS_A_CHANNEL = 1536, 16
 # With this many tokens for each input, a predictor leaves a third more variance on new text than with endless tokens.
@@ -40,19 +52,23 @@ class CalibrationPrefix:
     ids: Tensor
     vectors: Sequence[Kept]  # for each layer, [tokens, width]
     gradients: Sequence[Kept]  # for each layer, [losses, tokens, width]
-    norms: Tensor  # [losses]: the mean norm of a token's gradient
+    norms: Tensor  # [losses]: the mean norm of a token's gradient, before any weight
 
     @classmethod
-    def of(cls, layers: Sequence[Layer], prefix: Prefix, gradients: Sequence[Prefix], file: SpillFile) -> Self:
+    def of(
+        cls, layers: Sequence[Layer], prefix: Prefix, gradients: Sequence[Prefix], file: SpillFile, copying: float = 1
+    ) -> Self:
+        """The gradients after the first, which are of copying, count `copying` times as much as other prefixes'."""
         vectors, by_layer, norms, tokens = [], [], [], len(prefix.ids)
         for number, layer in enumerate(layers):
             x, *losses = (
                 to_vectors(layer, *part.layers[number], tokens)[1 - tokens :] for part in (prefix, *gradients)
             )
             stacked = torch.stack(losses).bfloat16()
+            norms.append(stacked.float().norm(dim=2).mean(1).cpu())
+            stacked[1:] *= copying
             vectors.append(file.put(x))
             by_layer.append(file.put(stacked))
-            norms.append(stacked.float().norm(dim=2).mean(1).cpu())
         return cls(prefix.ids.cpu(), vectors, by_layer, torch.stack(norms).mean(0))
 
 
@@ -176,11 +192,13 @@ def _prior() -> rans.Array:
 
 def _basis(windows: _GroupSamples, powers: Sequence[Tensor]) -> GroupTables:
     """Fit the predictor, and the Fisher basis of what it leaves, from moments that are gathered in one pass."""
-    moments, mean_power = Moments(weighted=False, precise=True), torch.cat(list(powers)).mean()
-    for window, gradient, power in zip(windows, windows.gradients(), powers, strict=True):
-        # Steps even out the sizes of tokens' gradients, so the basis heeds only their directions.
-        directions = gradient / power[:, None].clamp_min(TINY).sqrt() * mean_power.sqrt()
-        moments.add(torch.cat([window.inputs.joined(), window.x], 1), directions)
+    moments, middle = Moments(weighted=False, precise=True), next(iter(windows)).x.mean(0)
+    _, expected = _fit_sensitivity(windows, powers, middle, lambda window: age_clues(window.x))
+    for window, gradient, sensitivity in zip(windows, windows.gradients(), expected, strict=True):
+        # Steps even out only what can be foreseen of a gradient's size. The basis must heed the rest, since nothing
+        # foretells which few tokens will be copied.
+        unforeseen = gradient * (_HEADROOM / sensitivity[:, None]).sqrt()
+        moments.add(torch.cat([window.inputs.joined(), window.x], 1), unforeseen)
     means, covariance = moments.mean_and_covariance()
     outputs = len(moments.sums["fisher"])
     inputs = len(covariance) - outputs
@@ -194,24 +212,42 @@ def _basis(windows: _GroupSamples, powers: Sequence[Tensor]) -> GroupTables:
     return GroupTables(centre, predictor, mean, basis.scale[0].float(), inverse, spread, *torch.zeros(3, 0))
 
 
-def _with_sensitivity(tables: GroupTables, windows: _GroupSamples, powers: list[Tensor]) -> GroupTables:
+def _with_sensitivity(tables: GroupTables, windows: _GroupSamples, powers: Sequence[Tensor]) -> GroupTables:
     """Add to `tables` the linear model of a token's squared gradient, which sets the token's step."""
-    powers = list((torch.cat(powers) / torch.cat(powers).mean().clamp_min(TINY)).split(list(map(len, powers))))
+
+    def further(window: _Window) -> Tensor:
+        clues = tables.clues(window.x, tables.coefficients(window.x, tables.guess(window.inputs)))
+        return clues[:, len(tables.mean) :].clone()
+
+    return replace(tables, sensitivity=_fit_sensitivity(windows, powers, tables.mean, further)[0])
+
+
+def _fit_sensitivity(
+    windows: _GroupSamples, powers: Sequence[Tensor], mean: Tensor, further: Callable[[_Window], Tensor]
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """Weights that give the log of a token's sensitivity, and the sensitivities of each window's tokens.
+
+    The weights are for the token's vector less `mean`, and for the `further` clues, which end with `age_clues`.
+    """
+    sizes, relative = list(map(len, powers)), torch.cat(list(powers))
+    relative /= relative.mean().clamp_min(TINY)
     # The floor spends the fit on telling sensitive tokens from the rest, not on ranking the others. It is the median,
     # since in many layers the last few tokens make up nearly all of the mean.
-    sums, rests, floor = torch.zeros((), dtype=torch.float64), [], torch.cat(powers).median().clamp_min(_LEAST_FLOOR)
-    for window, power in zip(windows, powers, strict=True):
-        clues = tables.clues(window.x, tables.coefficients(window.x, tables.guess(window.inputs)))
-        rests.append(clues[:, len(tables.mean) :].clone())
-        joined = torch.cat([clues, (power[:, None] + floor).log()], 1)
-        sums = sums + gram(joined).cpu().double()
+    sums, rests, floor = torch.zeros((), dtype=torch.float64), [], relative.median().clamp_min(_LEAST_FLOOR)
+    for window, power in zip(windows, relative.split(sizes), strict=True):
+        rests.append(further(window))
+        sums = sums + gram(torch.cat([window.x - mean, rests[-1], (power[:, None] + floor).log()], 1)).cpu().double()
     ridge = max(_CLUE_RIDGE, _SCARCE_RIDGE * len(sums) / float(sums[-2, -2]) / 10)
-    weights = _solve(sums[:-1, :-1], sums[:-1, -1], ridge).float().to(tables.mean.device)
-    # With this constant, the error that tokens suffer, weighted by their sensitivity, is the same in all groups.
+    weights = _solve(sums[:-1, :-1], sums[:-1, -1], ridge).float().to(mean.device)
+    by_age = weights[-1 - AGE_KNOTS : -1]
+    by_age[_LAST_KNOT] -= _LAST_TOKENS
+    by_age[_LAST_KNOT + 1] += _LAST_TOKENS
     pairs = zip(windows, rests, strict=True)
-    logs = torch.cat([torch.cat([window.x - tables.mean, rest], 1) @ weights for window, rest in pairs])
-    weights[-1] += (_HEADROOM * torch.cat(powers) / logs.exp()).mean().clamp_min(TINY).log()
-    return replace(tables, sensitivity=weights)
+    fitted = torch.cat([torch.cat([window.x - mean, rest], 1) @ weights for window, rest in pairs]).exp()
+    # With this factor, the error that tokens suffer, weighted by their sensitivity, is the same in all groups.
+    factor = (_HEADROOM * relative / fitted).mean().clamp_min(TINY)
+    weights[-1] += factor.log()
+    return weights, (fitted * factor).split(sizes)
 
 
 def _solve(products: Tensor, right: Tensor, ridge: float) -> Tensor:

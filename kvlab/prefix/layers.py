@@ -19,7 +19,7 @@ from kvlab.numerics.rope import Rope
 from kvlab.prefix.quantizer import LARGEST_CODE, PLAIN_LEVEL, Quantizer
 from kvlab.prefix.rans import LEVELS, Block
 
-_AGE_KNOTS = 7
+AGE_KNOTS = 7
 _RECENT = 8  # the tokens whose mean embedding helps to predict the last of them
 _REACH = 64  # at any step, a group can code values this many times its largest spread from the prediction
 
@@ -85,10 +85,8 @@ class GroupTables:
 
     def clues(self, x: Tensor, y: Tensor, ages: Tensor | None = None) -> Tensor:
         """Features that predict a token's gradient: its vector, surprise and age. Ages count back from 1."""
-        ages = torch.arange(len(x), 0, -1) if ages is None else ages
-        hinges = (ages.log()[:, None] - torch.arange(_AGE_KNOTS)).relu().to(x.device)
         surprise = (y / self.spread).square().mean(1, keepdim=True).add(1e-3).log()
-        return torch.cat([x - self.mean, surprise, hinges, torch.ones_like(surprise)], 1)
+        return torch.cat([x - self.mean, surprise, age_clues(x, ages)], 1)
 
     def quantize(self, x: Tensor, guess: Tensor, ages: Tensor | None = None) -> tuple[Block, Tensor, Tensor]:
         """Round what `guess` leaves of the vectors `x`. Gives the block, the rounded coefficients and their errors.
@@ -120,6 +118,13 @@ class GroupTables:
     @cached_property
     def _backward(self) -> Tensor:
         return self.inverse / self.scale[:, None]
+
+
+def age_clues(x: Tensor, ages: Tensor | None = None) -> Tensor:
+    """For the tokens `x`, how far the log of the age is past 0, 1, 2 and so on, then a 1: `[tokens, AGE_KNOTS + 1]`."""
+    ages = torch.arange(len(x), 0, -1) if ages is None else ages
+    hinges = (ages.log()[:, None] - torch.arange(AGE_KNOTS)).relu()
+    return torch.nn.functional.pad(hinges, (0, 1), value=1).to(x.device)
 
 
 def context_features(embeddings: Tensor, components: Tensor | None, ids: Tensor, start: int) -> Tensor:

@@ -25,6 +25,9 @@ from kvlab.reference.reference import Reference
 
 T = TypeVar("T")
 CONTINUATION = 128  # the tokens at the end of a window that are scored after the rest has been stored
+# Prose can be guessed where a copy fails, and an id or a number cannot. At this weight, records take about as many bits
+# as prose does.
+_RECORDS_WEIGHT = 3
 
 
 @dataclass(frozen=True)
@@ -73,15 +76,21 @@ class PrefixMeter:
         self._kept = reference.shared.latest("samples", reference.key("prefixes"), dict[str, Any])
         self._file = SpillFile()
 
-    def calibration(self, splits: Sequence[SplitWindow], seed: int, copying: bool) -> list[CalibrationPrefix]:
-        """The prefix of each window with its gradients. `copying` is as for `prefix_gradients`."""
+    def calibration(
+        self, splits: Sequence[SplitWindow], seed: int, copying: bool, records: range
+    ) -> list[CalibrationPrefix]:
+        """The prefix of each window with its gradients. `copying` is as for `prefix_gradients`.
+
+        Copying counts more in the windows whose numbers are in `records`.
+        """
         model, samples = self._model, []
         for number, split in enumerate(progress(splits, "calibrating")):
             ids, draw = split.window.ids, seed * len(splits) + number
-            if (key := hash_json([ids.tolist(), draw, copying])) not in self._kept:
+            weight = _RECORDS_WEIGHT if number in records else 1
+            if (key := hash_json([ids.tolist(), draw, copying, weight])) not in self._kept:
                 prefix = prefill(model, ids[: split.tokens])
                 gradients = prefix_gradients(model, prefix, ids[split.tokens :], draw, copying, self.devices)
-                self._kept[key] = CalibrationPrefix.of(model.layout.cached, prefix, gradients, self._file)
+                self._kept[key] = CalibrationPrefix.of(model.layout.cached, prefix, gradients, self._file, weight)
             samples.append(self._kept[key])
         return samples
 

@@ -102,9 +102,9 @@ class PrefixRunner(Runner):
             recall.check_model(LocalResponder(reference, exact_plan(reference.layout), context.settings.prefill))
 
         meter = PrefixMeter(reference)
-        parts = split_windows(context.spread_calibration(_SPREAD))
+        parts = split_windows(corpus := context.spread_calibration(_SPREAD))
         fitting, checking = (list(map(SplitWindow.of_text, part)) for part in parts)
-        samples = meter.calibration(fitting, calibration.seed, bool(calibration.mix))
+        samples = meter.calibration(fitting, calibration.seed, bool(calibration.mix), corpus.records)
         tables = fit_to_budget(meter, samples, checking, recall, budget, limit)
         tables.save(path := context.scratch / self.irreplaceable)
         codec = meter.storage(tables)

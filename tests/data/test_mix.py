@@ -23,6 +23,7 @@ def test_the_mix_adds_three_kinds_of_text_and_none_in_a_tasks_form():
     mixed = with_mix(own, scored, TOKENIZER, 1024)
     assert (mixed.mixed, mixed.windows[6:], mixed.text_hash) == (6, own.windows, own.text_hash)
     prose, code, records = ("".join(TOKENIZER.decode(w.ids) for w in mixed.windows[at : at + 2]) for at in (0, 2, 4))
+    assert mixed.records == range(4, 6)
     assert " the " in prose
     assert "import " in code
     assert '"user": ' in records

@@ -8,6 +8,7 @@ from kvlab.cli.main import main
 from kvlab.data.sources import Data, load_corpus
 from kvlab.models.loading.tiny import tiny_model, tiny_tokenizer
 from kvlab.prefix.budget import find_step
+from kvlab.prefix.fit import CalibrationPrefix
 from kvlab.prefix.meter import PrefixMeter
 from kvlab.tasks.recall import Recall
 from tests.prefix.fitted import held, run
@@ -53,6 +54,14 @@ def test_the_figures_are_those_of_the_written_codec_beside_its_rivals(tmp_path, 
         own["bits_per_value"], rel=0.1
     )
     assert own["kl"] < rivals.loc["one transform across all layers", "kl"]
+
+
+def test_copying_weighs_more_in_the_records_of_the_mix_alone(monkeypatch, little_text):
+    weights, of = [], CalibrationPrefix.of
+    monkeypatch.setattr(CalibrationPrefix, "of", lambda *given: weights.append(given[-1]) or of(*given))
+    with suppress(kvlab.JobError):  # so little text may miss the budget
+        kvlab.run(*SMALL, "prefix.bits=2", "prefix.task_samples=0", "prefix.rivals=false")
+    assert weights == [1, 1, 3, 1, 1, 1]  # prose, code, records, and the user's text
 
 
 def test_a_budget_of_kl_is_about_met_on_a_sliding_model_and_only_force_replaces_the_codec(tmp_path, little_text):
