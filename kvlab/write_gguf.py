@@ -30,8 +30,8 @@ _GRANITE_SCALES = {
 }
 
 
-def write_gguf(folder: Path, path: Path, pre_tokenizer: str) -> None:
-    """`pre_tokenizer` is llama.cpp's name for the way in which the tokenizer splits words."""
+def write_gguf(folder: Path, path: Path, pre_tokenizer: str | None = None) -> None:
+    """`pre_tokenizer` is llama.cpp's name for how the tokenizer splits words. Only SmolLM's is recognized."""
     config, tokenizer = (json.loads((folder / f"{name}.json").read_bytes()) for name in ("config", "tokenizer"))
     rope = {**config, **(config.get("rope_parameters") or config.get("rope_scaling") or {})}
     architecture = "granite" if _is_dense_granite(config) else "llama"
@@ -40,6 +40,11 @@ def write_gguf(folder: Path, path: Path, pre_tokenizer: str) -> None:
     require(known and unscaled, f"{folder} is not a Llama or a dense Granite with unscaled RoPE. {_OTHERS}")
     byte_level = tokenizer["model"]["type"] == "BPE" and not tokenizer["model"].get("byte_fallback")
     require(byte_level, f"{folder} has no byte-level BPE tokenizer. {_OTHERS}")
+    require(
+        pre_tokenizer or _splits_as_smollm(tokenizer),
+        f"{folder} does not split words as SmolLM does. Give llama.cpp's name for its way as --pre-tokenizer, such as "
+        "dbrx for Granite 4. With a wrong one, llama.cpp reads other tokens than the model was trained on.",
+    )
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     with atomic(path) as draft:
         writer = gguf.GGUFWriter(draft, architecture)
@@ -61,7 +66,7 @@ def write_gguf(folder: Path, path: Path, pre_tokenizer: str) -> None:
                 writer.add_float32(f"granite.{key}", config[name])
         if template := _chat_template(folder):
             writer.add_chat_template(template)
-        _add_tokenizer(writer, tokenizer, config, pre_tokenizer)
+        _add_tokenizer(writer, tokenizer, config, pre_tokenizer or "smollm")
         _add_weights(writer, folder, config["num_hidden_layers"], head_dim)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -75,6 +80,13 @@ def _is_dense_granite(config: dict[str, Any]) -> bool:
         return bool(config["model_type"] == "granite")
     attends = set(config["layer_types"]) <= {"attention", "full_attention"}
     return attends and not config["num_local_experts"] and config["position_embedding_type"] == "rope"
+
+
+def _splits_as_smollm(tokenizer: dict[str, Any]) -> bool:
+    """Each digit stands alone, and GPT-2's pattern splits the rest."""
+    steps = (tokenizer["pre_tokenizer"] or {}).get("pretokenizers", ())
+    found = [(step["type"], step.get("individual_digits", step.get("use_regex"))) for step in steps]
+    return found == [("Digits", True), ("ByteLevel", True)]
 
 
 def _chat_template(folder: Path) -> Any:
@@ -127,7 +139,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("path", type=Path, help="the file to write")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub id or a folder")
-    parser.add_argument("--pre-tokenizer", default="smollm", help="the file's tokenizer.ggml.pre")
+    parser.add_argument("--pre-tokenizer", help="the file's tokenizer.ggml.pre; SmolLM's is recognized")
     args = parser.parse_args(arguments)
     try:
         require(not args.path.exists(), f"{args.path} exists. Delete it, or choose another path.")
