@@ -7,6 +7,8 @@ import time
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -92,8 +94,19 @@ def skip(job: Job, name: str) -> JobStatus:
     out, metadata = job.settings.out, job.metadata
     if metadata.identity.label_given or metadata.identity.method_given:
         asked = {"overrides": metadata.overrides, "command": metadata.command}
-        amend_summary(out, name, lambda row: metadata.identity.renamed(row) | asked)
+
+        def renamed(row: Mapping[str, Any]) -> dict[str, Any]:
+            return {} if _is_rival(row["job"] != name, row) else metadata.identity.renamed(row) | asked
+
+        later = (f"{name}-{number}" for number in count(1))
+        for row in (name, *takewhile(partial(finished, out), later)):
+            amend_summary(out, row, renamed)
     return JobStatus(name, "skipped", str(_record(out, name).get("text", "")))
+
+
+def _is_rival(later: bool, row: Mapping[str, Any]) -> bool:
+    """A job's `later` rows have names of their own, unless they are parts of its one measurement."""
+    return later and not row.get("part")
 
 
 def fail(job: Job, record: Mapping[str, Any], error: Exception, seconds: float | None) -> JobStatus:
@@ -128,7 +141,7 @@ def _commit(job: Job, name: str, row: dict[str, Any], outcomes: Sequence[Outcome
     for number, outcome in reversed(list(enumerate(outcomes))):
         suffix = f"-{number}" if number else ""
         summary = {**row, **outcome.summary, **computed[number], "settings": row["settings"] + suffix}
-        if number:
+        if _is_rival(number > 0, summary):
             label = summary["label"]
             summary |= job.metadata.identity.of_rival(label, outcome.summary.get("method", label)).columns()
         summary["shortfall"] = outcome.shortfall or None

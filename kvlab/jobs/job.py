@@ -63,7 +63,7 @@ class Runner:
         return None
 
     def run(self, context: Context) -> Sequence[Outcome]:
-        """Run the job. Returns its row, then any rivals' rows, which set `label`, `method` and `role`."""
+        """Returns the job's row, then its other `part`s, or rivals' rows, which set `label`, `method` and `role`."""
         raise NotImplementedError
 
 

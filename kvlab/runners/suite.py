@@ -67,7 +67,10 @@ class Suite(Runner):
         gate.refuse(gate.limits, "a job that measures one thing, such as runner=evaluate or runner=tasks")
 
     def prepare(self, context: Context) -> Mapping[str, Any]:
-        require(context.settings.data.name != "chat", "The suite needs plain text. Use data=file or data=builtin.")
+        require(
+            context.settings.data.name not in ("chat", "code"),
+            "The suite scores `data` as its prose, and brings its own code. Use data=file or data=builtin.",
+        )
         require(
             not self.search_bits or context.settings.policy == NoPolicy(name=context.settings.policy.name),
             "suite.search_bits measures the policy that a search finds. Add policy=none, or remove it.",

@@ -39,6 +39,7 @@ def test_each_part_is_what_its_own_runner_measures():
     }
     assert sorted(rows.index) == sorted([*alone, "generation"])
     assert rows["kl"].is_unique
+    assert len(rows[["label", "label_parts", "method"]].drop_duplicates()) == 1
     for part, command in alone.items():
         [row] = kvlab.run(*command, "mode.bits=3", "policy.page_size=16").summary.to_dict("records")
         for column in ("kl", "bits_per_value", "protocol"):
@@ -67,7 +68,8 @@ def test_a_failed_job_keeps_its_search_and_only_unfinished_jobs_are_priced(monke
     prose = kvlab.run(*command).summary.set_index("part").loc["prose"]
     assert caplog.text.index("That takes roughly") < caplog.text.index("[1/1]")
     caplog.clear()
-    kvlab.run(*command)
+    renamed = kvlab.run(*command, "label=mine", "method=found").summary
+    assert renamed[["label", "method"]].to_numpy().tolist() == [["mine", "found"]] * 5
     assert "That takes roughly" not in caplog.text
     again = kvlab.run(*TEXT, "measures=[logits]", "policy=file", f"policy.path={tmp_path}/card/policy.yaml").summary
     assert prose["kl"] == again["kl"].item() > 0
@@ -91,6 +93,7 @@ def test_long_prompts_stop_at_the_models_context(monkeypatch):
         ("suite.long=192", "must be less than long"),
         ("suite.search_bits=2", "Add policy=none"),
         ("gate.kl=0.1", "needs a job that measures one thing"),
+        ("data=code", "brings its own code"),
         ("suite.short=4", "suite.short"),
         ("data.window=100000000", "data.window"),
     ],
