@@ -8,11 +8,12 @@ import pandas as pd
 
 from kvlab.metrics.verdict import limit_of
 from kvlab.results.folders import Row, records
-from kvlab.results.labels import overrides_under, short_labels
+from kvlab.results.labels import overrides_under, short_labels, without_overrides
 from kvlab.results.ranking import Ranking
 
 TEXTS, LOOKUPS = ("prose", "code"), ("short", "long")
 PARTS = (*TEXTS, *LOOKUPS, "generation")
+_OF_THE_CARD = ("runner=", "suite.short", "suite.long", "suite.new_tokens", "suite.limit")  # so in no line's name
 _INCOMPLETE = "Some of its rows are missing. Run the command again."
 
 
@@ -31,7 +32,7 @@ class Line:
 class Card:
     """`lines` were asked the same things, and come largest first. `absent` has each other job's row and its cause.
 
-    `rankings` has the ranking in which each part's rows lie, and `settings` what the lines' names leave out.
+    `rankings` has the ranking in which each part's rows lie, and `settings` what the names leave out.
     """
 
     model: str
@@ -53,7 +54,7 @@ class Card:
 
     @property
     def dtype(self) -> str:
-        return self.rankings["prose"].title.removeprefix(f"{self.model} in ").partition(" ")[0]
+        return _dtype_and_text(self.lines[0]["prose"])[0]
 
     @property
     def jobs(self) -> list[str]:
@@ -96,19 +97,34 @@ def cards(rankings: Sequence[Ranking], failures: Sequence[Row] = ()) -> list[Car
 
 
 def by_name(found: Sequence[Card]) -> dict[str, Card]:
-    """The cards that have lines, by their models' names without the owners'. A name that repeats is numbered."""
-    named, uses = {}, Counter[str]()
+    """The cards that have lines, by their models' names, whole only where needed. A name that repeats is numbered."""
+    tails = {card.model: card.model.rstrip("/").rpartition("/")[2] for card in found if card.lines}
+    named, uses, models = {}, Counter[str](), Counter(tails.values())
     for card in (card for card in found if card.lines):
-        uses[name := card.model.rstrip("/").rpartition("/")[2]] += 1
+        uses[name := tails[card.model] if models[tails[card.model]] == 1 else card.model] += 1
         named[name if uses[name] == 1 else f"{name} ({uses[name]})"] = card
     return named
 
 
 def _card(jobs: list[dict[str, Row]], home: dict[str, Ranking]) -> Card:
     jobs = sorted(jobs, key=lambda parts: (-parts["long"]["bits_per_value"], parts["prose"]["label"]))
-    names, settings = short_labels(pd.DataFrame([parts["prose"] for parts in jobs]))  # only the first row is renamed
+    rows = [without_overrides(parts["prose"], _OF_THE_CARD) for parts in jobs]
+    names, settings = short_labels(pd.DataFrame([_told_apart(row, rows) for row in rows]))
+    if (text := _dtype_and_text(rows[0])[1]) != "builtin":
+        settings.append(f"The prose is {text}.")
     rankings = {part: home[row["job"]] for part, row in jobs[0].items()}
     return Card(jobs[0]["prose"]["model"], list(map(Line, names, jobs)), rankings, settings)
+
+
+def _told_apart(row: Row, rows: Sequence[Row]) -> Row:
+    """Where a policy has several lines, as after a rerun with more prompts, the labels say how the commands differ."""
+    own, *alike = (set(overrides_under("", job["overrides"])) for job in (row, *rows) if job["label"] == row["label"])
+    return row | {"label": " ".join([row["label"], *sorted(own - set.intersection(*alike))])}
+
+
+def _dtype_and_text(prose: Row) -> tuple[str, str]:
+    dtype, _, text = prose["protocol_text"].removeprefix(f"{prose['model']} in ").partition(" on ")
+    return dtype, text.rsplit(", ", 2)[0]
 
 
 def _likeness(card: Card, row: Row) -> int:

@@ -42,21 +42,29 @@ def write_report(folders: Sequence[Path | str], out: Path | str) -> list[Path]:
             for path in (out / "plots").glob("*.png"):
                 if path not in paths and is_plot(path):
                     path.unlink()
-        if results.cards:
-            paths.append(_write_page(out / "card.md", "\n".join(card_page(card).markdown() for card in results.cards)))
-        if len(by_name(results.cards)) > 1:
-            paths.append(_write_page(out / "leaderboard.md", leaderboard_page(results.cards).markdown()))
+        cards = results.cards
+        pages = {
+            out / "card.md": "\n".join(card_page(card).markdown() for card in cards),
+            out / "leaderboard.md": leaderboard_page(cards).markdown() if len(by_name(cards)) > 1 else "",
+        }
+        for path, markdown in pages.items():
+            _renew_page(path, markdown)
+        paths += [path for path, markdown in pages.items() if markdown]
         with atomic(out / "report.html", private=True) as draft:
             draft.write_text(report_html(results.rankings, results.failures, drawn), encoding="utf-8")
     return [*paths, out / "report.html"]
 
 
-def _write_page(path: Path, markdown: str) -> Path:
-    if path.is_file() and not path.read_bytes().startswith(_MARK.encode()):
-        set_aside(path)
-    with atomic(path) as draft:
-        draft.write_text(_MARK + markdown, encoding="utf-8", newline="")
-    return path
+def _renew_page(path: Path, markdown: str) -> None:
+    """Without `markdown`, remove the page of an earlier report, which would show jobs that are gone."""
+    ours = path.is_file() and path.read_bytes().startswith(_MARK.encode())
+    if markdown:
+        if path.is_file() and not ours:
+            set_aside(path)
+        with atomic(path) as draft:
+            draft.write_text(_MARK + markdown, encoding="utf-8", newline="")
+    elif ours:
+        path.unlink()
 
 
 def _keep_users_files(report: Path, plots: Sequence[Path]) -> None:

@@ -11,13 +11,13 @@ from tests.results.synthetic import answers_table, tokens_table
 
 def _identity(label, model, size):
     job = f"{zlib.crc32(f'{label} {model} {size}'.encode()):012x}"
-    overrides = f"policy={job} +experiment={size} model={model}"
+    overrides = f"policy={zlib.crc32(label.encode())} +experiment={size} model={model}"
     return job, {"label": label, "runner": "suite", "model": model, "overrides": overrides, "settings": job}
 
 
-def add_line(out, label, bits, kl, lost=(0, 0), model="toy", contexts=(100, 6), long=2048, **changes):
+def add_line(out, label, bits, kl, lost=(0, 0), model="toy", contexts=(100, 6), long=2048, more="", **changes):
     """Land a policy that loses the first `lost` of every four lookups, at the short and at the long length."""
-    job, common = _identity(label, model, f"size{long}")
+    job, common = _identity(label, model, f"size{long} {more}")
     tokens = tokens_table(kl, int(job, 16) % 1000)
     low, high = mean_interval(tokens["kl"], tokens["window"])
     text = {"kl": kl, "kl_low": low, "kl_high": high, "ppl_ref": 20.0, "scored_tokens": 256, "resample": "block"}
@@ -35,7 +35,7 @@ def add_line(out, label, bits, kl, lost=(0, 0), model="toy", contexts=(100, 6), 
             "part": part,
             "settings": job + suffix,
             "protocol": f"{model} {part} {long if part == 'long' else ''}",
-            "protocol_text": f"{model} in bfloat16 on {part}",
+            "protocol_text": f"{model} in bfloat16 on builtin, 1 x 512 tokens, 256 scored",
             "bits_per_value": bits + (part == "short"),
         }
         write_job(out, job + suffix, summary | figures | changes, tables, {})

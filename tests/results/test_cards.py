@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -84,6 +85,14 @@ def test_each_model_and_size_has_its_card_and_other_jobs_keep_their_ranking(tmp_
     assert repr(results).count("The card of") == 3 and repr(results).count("Best first") == 1
     one_run = summary_text(results.rankings, results.failures, {quick})
     assert one_run.count("The card of") == 1 and "plain" not in one_run
+
+
+def test_a_lines_name_has_only_what_sets_its_policy_apart(tmp_path):
+    parts = [("runner=suite", "suite"), ("", "aqua"), ("suite.long=2048", "long=2048")]
+    add_line(tmp_path, "suite aqua long=2048", 5.0, 0.01, contexts=(2, 2), label_parts=json.dumps(parts))
+    add_line(tmp_path, "a", 4.0, 0.01, contexts=(2, 2))
+    add_line(tmp_path, "a", 3.0, 0.01, contexts=(2, 2), more="calibration.windows=16")
+    assert [line.name for line in loaded(tmp_path).cards[0].lines] == ["aqua", "a", "a calibration.windows=16"]
 
 
 def test_a_job_that_was_killed_between_its_rows_gets_no_line(tmp_path):

@@ -57,6 +57,18 @@ def test_a_report_on_several_cards_writes_the_leaderboard(board, tmp_path, monke
     monkeypatch.setattr(publish, "report_html", lambda *parts: "")
     paths = publish.write_report(board.folders, tmp_path)
     assert [path.name for path in paths] == ["card.md", "leaderboard.md", "report.html"]
+    publish.write_report(board.folders[:1], tmp_path)
+    assert [path.name for path in tmp_path.glob("*.md")] == ["card.md"]
+
+
+def test_the_page_says_what_differs_between_cards_that_look_alike(tmp_path):
+    text = "two/toy in float32 on my, notes.txt, 1 x 512 tokens, 256 scored"
+    add_line(tmp_path, "a", 4.0, 0.01, model="one/toy", contexts=(2, 2))
+    add_line(tmp_path, "a", 4.0, 0.01, model="two/toy", contexts=(2, 2), protocol_text=text)
+    rebuild(tmp_path)
+    page = leaderboard_page(kvlab.load(tmp_path).cards).markdown()
+    assert "| one/toy | bfloat16 |" in page and "| two/toy | float32 |" in page
+    assert "settings:\n\n- two/toy. The prose is my, notes.txt.\n\n" in page
 
 
 def test_the_figure_has_a_panel_for_each_model_and_labels_that_lie_apart(board):

@@ -44,8 +44,10 @@ def leaderboard_page(cards: Sequence[Card]) -> Page:
     orders = {(name, by): order(card, *what) for name, card in named.items() for by, what in _MEASURES.items()}
     verdicts = "the points of lookups lost, the verdict, and the bits per value at that length"
     reversals = list(_reversals(named, orders))
+    settings = [f"{name}. {line}" for name, card in named.items() for line in card.settings]
     blocks = [
         Block("What each card measured:", columns=_sizes(named)),
+        *[Block("Policies are matched by name, and the names leave out these settings:", settings)] * bool(settings),
         Block(f"Short prompts: {verdicts}.", columns=_by_policy(named, lambda line: _lookups(line, "short"))),
         Block("Long prompts: the same.", columns=_by_policy(named, lambda line: _lookups(line, "long"))),
         Block("KL on prose / on code / on the reply:", columns=_by_policy(named, lambda line: _kls(line, _FREE_TEXT))),
