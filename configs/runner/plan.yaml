@@ -4,7 +4,7 @@ plan:
   gpu: h100          # a card, such as a100, l4 or rtx4090; or apple, or cpu
   gpus: 1            # cards that serve one copy of the model
   context: null      # tokens in a sequence; by default 8192, or the model's context if that is shorter
-  memory_gb: null    # of each card; by default the card's own, and 16 for apple and cpu
+  memory_gb: null    # of each card, in 10^9 bytes; by default the card's own, and 16 for apple and cpu
   utilization: null  # the share that an engine may take; by default 1 for vLLM, else 0.92; 0.66 for apple, 0.75 for cpu
   sequences: null    # how many you need; the launch lines are sized for no more
   engines: null      # such as [vllm,llamacpp,FILE.py:Class], in order of preference; by default all
