@@ -1,9 +1,11 @@
 """A job's label and method, from its settings."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from kvlab.config.compose import POLICY_KEYS, POLICY_PARTS, Composed
+from kvlab.config.interpolation import leaves
 from kvlab.config.jobs import runner_class
 from kvlab.config.overrides import Setting
 from kvlab.jobs.identity import Identity
@@ -15,6 +17,7 @@ def identify(composed: Composed, settings: Sequence[Setting], variant: str, vary
     """`variant` is the name of the job's variant, or empty. The label shows the `varying` keys."""
     config, runner = composed.config, str(composed.config["runner"])
     has_policy = "policy" in runner_class(runner).uses
+    settings = [_resolved(setting, composed) for setting in settings]
     overrides = {setting.key: setting.text.lstrip("+") for setting in settings}
     if variant:
         swept = [setting for setting in settings if setting.key in varying]
@@ -33,6 +36,15 @@ def identify(composed: Composed, settings: Sequence[Setting], variant: str, vary
     given = str(config.get("method") or "").strip()
     calibration = tuple(sorted(text for key, text in overrides.items() if key.startswith("calibration.")))
     return Identity(parts, given or method, calibration, label_given=bool(label), method_given=bool(given))
+
+
+def _resolved(setting: Setting, composed: Composed) -> Setting:
+    """The setting with the value that its `${...}` stands for. A reference to the environment stays as it is."""
+    if "${" in setting.text:
+        for place, value in leaves(composed.public):
+            if ".".join(map(str, place)) == setting.key:
+                return replace(setting, text=f"{setting.key}={value}")
+    return setting
 
 
 def _default_label(composed: Composed, settings: Sequence[Setting], varying: set[str], has_policy: bool) -> LabelParts:

@@ -115,3 +115,13 @@ def test_a_policy_file_cannot_expand_without_limit(name):
     Path("p.yaml").write_text(BOMBS[name])
     with pytest.raises(InputError, match=r"more than [\d,]+ (values|interpolations)"):
         compose_policy(["policy=file", "policy.path=p.yaml"])
+
+
+def test_a_label_shows_the_value_of_an_interpolation_but_not_of_the_environment(monkeypatch):
+    def labels(*overrides):
+        return [job.metadata.label for job in expand(Composer(), ["policy=llamacpp", *overrides], multirun=True)]
+
+    tied = labels("policy.type_k=q8_0,q4_0", "policy.type_v=${policy.type_k}")
+    assert tied == ["llamacpp type_k=q8_0 type_v=q8_0", "llamacpp type_k=q4_0 type_v=q4_0"]
+    monkeypatch.setenv("TYPE", "q4_0")
+    assert labels("policy.type_k=${oc.env:TYPE}") == ["llamacpp type_k=${oc.env:TYPE}"]
