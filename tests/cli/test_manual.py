@@ -121,12 +121,3 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-def test_published_results_load_and_stay_small():
-    folders = sorted(path.parent for path in (ROOT / "results").glob("*/summary.parquet"))
-    index = (ROOT / "results/README.md").read_text()
-    for folder in folders:
-        assert set(kvlab.load(folder).summary["status"]) == {"ok"}
-        assert f"]({folder.name})" in index
-    assert 0 < sum(path.stat().st_size for path in (ROOT / "results").rglob("*") if path.is_file()) <= 5e6

@@ -9,7 +9,8 @@ from kvlab.results.migration import migrated
 from kvlab.results.tables import read_table
 
 ROOT = Path(__file__).parents[2]
-STORED = sorted([*ROOT.glob("results/*/summary.parquet"), *ROOT.glob("tests/fixtures/releases/*/*/summary.parquet")])
+FOLDERS = "results/*", "tests/fixtures/results/*", "tests/fixtures/releases/*/*"
+STORED = sorted(path for folders in FOLDERS for path in ROOT.glob(f"{folders}/summary.parquet"))
 
 
 @pytest.mark.parametrize(
@@ -34,7 +35,8 @@ def test_the_default_method_is_the_label_less_size_and_protocol(label, runner, o
 
 
 def test_results_that_were_stored_without_a_method_get_one():
-    assert {"KIVI", "KVQuant"} < set(kvlab.load(ROOT / "results/methods").table("summary", ["method"])["method"])
+    old = kvlab.load(ROOT / "tests/fixtures/results/methods")
+    assert {"KIVI", "KVQuant"} < set(old.table("summary", ["method"])["method"])
     assert kvlab.load(ROOT / "tests/fixtures/results/v1").at_bits(8)["method"].str.len().min() > 0
 
 

@@ -91,7 +91,7 @@ def test_a_policy_and_a_mode_of_one_name_are_two_curves(tmp_path, no_plots):
 
 
 def test_stored_results_under_two_schedules_are_two_curves():
-    apart = [kvlab.load(ROOT / "results" / name) for name in ("methods", "baselines")]
+    apart = [kvlab.load(ROOT / folder) for folder in ("tests/fixtures/results/methods", "results/baselines")]
     asked = {"x": "stored_bits_per_value", "methods": "TurboQuant", "protocol": "SmolLM2"}
     together = kvlab.load(*(each.folder for each in apart)).at_bits(3, **asked).sort_values("method")
     assert list(together["method"]) == [

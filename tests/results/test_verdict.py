@@ -112,8 +112,8 @@ def test_enough_contexts_settle_a_loss_that_is_far_from_the_limit():
     assert share_of("loses", single_answers, 60, 0.15) >= 0.9
 
 
-def test_the_report_names_no_policy_on_the_six_contexts_of_a_published_study():
-    (ranking,) = kvlab.load(Path(__file__).parents[2] / "results/tasks_1700m").rankings
+def test_the_report_names_no_policy_where_a_published_study_shows_none_to_keep_its_answers():
+    (ranking,) = kvlab.load(Path(__file__).parents[2] / "results/agent_log").rankings
     assert {row["verdict"] for row in ranking.rows} == {"unsettled", "loses"}
     assert verdict(ranking).startswith("No policy here is shown to keep its answers.")
 
