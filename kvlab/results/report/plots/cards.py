@@ -34,11 +34,11 @@ def leaderboard(rankings: Sequence[Ranking]) -> Figure | None:
         return None
     subtitle = "Down and to the left is better. An unquantized cache takes 16 bits. Fitted tables are counted apart."
     figure, panels = sheet(
-        [subtitle], "Lookups lost against cache size", len(named), 2, height=2.7, left=0.7, top=1.15, bottom=0.95,
+        [subtitle], "Lookups lost against cache size", len(named), 2, height=3.0, left=0.7, top=1.15, bottom=0.95,
         gaps=(0.55, 1.0),
     )  # fmt: skip
     limits = log_range([row["bits_per_value"] for row in rows], margin=1.3)
-    lowest = min(1.5 * 100 * min(row["task_drop"] for row in rows), 0) - 4
+    lowest = min(1.5 * 100 * min(row["task_drop"] for row in rows), -1) - 6
     for panel, (name, card) in zip(panels, named.items(), strict=True):
         log_axis(panel, "x", limits, most=10)
         panel.set_yscale("asinh", linear_width=_LINEAR)
@@ -76,7 +76,14 @@ def _draw_card(panel: Axes, name: str, card: Card) -> None:
         labels.append(panel.text(path[0, 0], path[0, 1], plain(text), size=FONT - 0.5))
         paths.append(path)
     if labels:
-        place(panel, labels, paths, marks=np.vstack(paths))
+        limit = np.array([(x, 100 * card.limit) for x in panel.get_xlim()])
+        place(panel, labels, [limit, *(_in_steps(panel, path) for path in paths)], marks=np.vstack(paths))
+
+
+def _in_steps(panel: Axes, path: np.ndarray) -> np.ndarray:
+    """A straight `path` as short pieces, since labels keep clear of the whole box around each piece."""
+    start, end = panel.transData.transform(path[[0, -1]])
+    return panel.transData.inverted().transform(np.linspace(start, end, 12))
 
 
 def _asked(card: Card, part: str) -> str:
