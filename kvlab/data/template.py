@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import date
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +17,8 @@ _USER, _REPLY = {"role": "user", "content": "a"}, {"role": "assistant", "content
 _ARGUMENTS = {"city": "Oslo"}
 _THINKING = "enable_thinking", "thinking"  # the names under which templates take the switch
 _DIRECT = dict.fromkeys(_THINKING, False)
+# Some templates write today's date. With the real one, jobs of different days could be neither compared nor resumed.
+_TODAY = date(2027, 1, 1)
 
 
 class Template:
@@ -30,6 +33,7 @@ class Template:
 
     def render(self, messages: Sequence[Message], tools: Any = None, **options: Any) -> str:
         named = [m | dict.fromkeys(REASONING, m["reasoning_content"]) if REASONING[0] in m else m for m in messages]
+        options = {"strftime_now": _TODAY.strftime, **options}
         try:
             return self.tokenizer.apply_chat_template(named, tools=tools, tokenize=False, **options)
         except Exception as error:  # a template is a program, and may raise anything
