@@ -18,7 +18,8 @@ _ARGUMENTS = {"city": "Oslo"}
 _THINKING = "enable_thinking", "thinking"  # the names under which templates take the switch
 _DIRECT = dict.fromkeys(_THINKING, False)
 # Some templates write today's date. With the real one, jobs of different days could be neither compared nor resumed.
-_TODAY = date(2027, 1, 1)
+# transformers passes a template only plain data, so each such call is replaced in the template's text.
+_NOW, _TODAY = re.compile(r"""\bstrftime_now\(\s*(["'])([^"'\\]*)\1\s*\)"""), date(2027, 1, 1)
 
 
 class Template:
@@ -33,8 +34,9 @@ class Template:
 
     def render(self, messages: Sequence[Message], tools: Any = None, **options: Any) -> str:
         named = [m | dict.fromkeys(REASONING, m["reasoning_content"]) if REASONING[0] in m else m for m in messages]
-        options = {"strftime_now": _TODAY.strftime, **options}
         try:
+            source = self.tokenizer.get_chat_template(tools=tools)
+            options["chat_template"] = _NOW.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), source)
             return self.tokenizer.apply_chat_template(named, tools=tools, tokenize=False, **options)
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(f"the model's chat template refuses it ({error}). Mend or remove it.") from None
