@@ -10,12 +10,21 @@ import kvlab
 from kvlab.metrics.verdict import judge, limit_of, points
 from kvlab.results.cards import LOOKUPS, by_name
 from kvlab.results.report.card import card_page
+from kvlab.results.report.cells import cell
 from kvlab.results.report.leaderboard import leaderboard_page
 
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
 RESULTS = README.split("\n## Results\n")[1].split("\n## ")[0]
 LEADERBOARD = (ROOT / "results/leaderboard.md").read_text()
+GRANITE, SMOL, LARGE = "granite-4.0-350m", "SmolLM2-360M-Instruct", "SmolLM3-3B"
+
+
+def flat(text):
+    return " ".join(re.sub(r"\[(.*?)\]\(.*?\)", r"\1", text).split())
+
+
+CLAIMS = list(map(flat, RESULTS.split("\n- ")[1:]))
 
 
 @pytest.fixture(scope="module")
@@ -31,34 +40,71 @@ def model(row):
     return row["model"].split("/")[1]
 
 
-def test_the_readme_lists_every_settled_verdict_and_no_other(board):
-    expected = []
-    for name, card in by_name(board.cards).items():
-        for part in LOOKUPS:
-            lines = {verdict: [] for verdict in ("keeps", "loses", "unsettled")}
-            for line in card.lines:
-                lines[judge(line[part]).name].append(line)
-            keeps = ", ".join(f"{line.name} ({line[part]['bits_per_value']:.2f})" for line in lines["keeps"])
-            loses = ", ".join(line.name for line in lines["loses"])
-            if keeps or loses:
-                cells = name, str(card.length(part)), points(card.limit), keeps or "none shown", loses or "none shown"
-                expected.append(f"| {' | '.join(cells)} |")
-    assert [line for line in RESULTS.splitlines() if line.startswith("|")][2:] == expected
+def verdict(*rows):
+    [name] = {judge(row).name for row in rows}
+    return f"`{name}`"
+
+
+def lost(row):
+    return cell(row, "task_drop")
+
+
+def tokens(row):
+    return cell(row, "task_length").replace(",", "")
+
+
+def of(board, model, part):
+    """One part of a card, by the word that the pages use for each policy."""
+    words = {"llama.cpp q8_0": "q8_0", "llama.cpp q4_0": "q4_0", "vLLM fp8": "fp8"}
+    return {words.get(line.name, line.name.split()[0]): line[part] for line in by_name(board.cards)[model].lines}
+
+
+def test_the_readmes_claims_on_the_cards_are_those_of_their_tables(board):
+    short, long = (of(board, GRANITE, part) for part in LOOKUPS)
+    near, far = (of(board, SMOL, part)["fp8"] for part in LOOKUPS)
+    large = of(board, LARGE, "long")
+    assert CLAIMS[:3] == [
+        f"On {GRANITE} at {tokens(short['fp8'])} tokens, a searched policy of "
+        f"{cell(short['searched'], 'bits_per_value')} bits a value "
+        f"{verdict(short['searched'], short['q8_0'], short['fp8'])} them, as do q8_0 and fp8. KIVI, "
+        f"KVQuant and TurboQuant each get {verdict(short['KIVI'], short['KVQuant'], short['TurboQuant'])}. "
+        f"At {tokens(long['fp8'])} tokens, the searched policy is {lost(long['searched'])} points down and fp8 "
+        f"{lost(long['fp8'])}, which {long['fp8']['task_contexts']:.0f} prompts leave "
+        f"{verdict(long['searched'], long['fp8'])}.",
+        f"On {SMOL}, fp8 {verdict(near)} them at {tokens(near)} tokens and {verdict(far)} them at {tokens(far)}.",
+        f"On {LARGE} at {tokens(large['KIVI'])} tokens, q4_0 is {lost(large['q4_0'])} points down and KIVI "
+        f"{lost(large['KIVI'])}, which {large['KIVI']['task_contexts']:.0f} prompts leave "
+        f"{verdict(large['q4_0'], large['KIVI'])}.",
+    ]
+    [limit] = {card.limit for card in board.cards}
+    rows = [row for card in board.cards for part in LOOKUPS for row in card.rows(part)]
+    longest = max(row["task_length"] for row in rows if judge(row).name == "keeps")
+    assert f"{points(limit)} on a card" in RESULTS and f"no card shows `keeps` beyond {longest:.0f} tokens" in README
+
+
+def test_the_leaderboards_findings_are_those_of_its_tables(board):
+    prose, short, long = (of(board, GRANITE, part) for part in ("prose", *LOOKUPS))
+    large = {part: of(board, LARGE, part)["KIVI"] for part in ("prose", *LOOKUPS)}
+    findings = [
+        f"is {lost(long['fp8'])} points down at {tokens(long['fp8'])}",
+        f"searched policy, from {cell(short['searched'], 'kl')} to {cell(long['searched'], 'kl')}.",
+        f"KIVI costs {GRANITE} {lost(short['KIVI'])} points and {LARGE} {lost(large['short'])}.",
+        f"That {lost(large['short'])} comes with a KL on prose of {cell(large['prose'], 'kl')}, and KVQuant's "
+        f"{cell(prose['KVQuant'], 'kl')} on {GRANITE} comes with {lost(short['KVQuant'])} points.",
+    ]
+    assert [finding for finding in findings if finding not in flat(LEADERBOARD)] == []
 
 
 def test_the_readmes_other_claims_are_those_of_the_published_tables():
     calls, [prefix] = {row["label"]: row for row in published("agent_log")}, published("prefix_keeps")
-    [verdict] = {judge(calls[name]).name for name in ("fp8", "q4_0")}
-    expected = [
+    assert CLAIMS[3:] == [
         f"On a model-written log of agent conversations of about {calls['fp8']['task_length']:.0f} tokens, "
-        f"{model(calls['fp8'])} `{verdict}` its tool calls under fp8 and q4_0, which change "
-        f"{calls['fp8']['changed_call']:.0%} and {calls['q4_0']['changed_call']:.0%} of the turns with calls. "
-        f"q8_0 is `{judge(calls['q8_0']).name}`.",
-        f"A stored prefix of {model(prefix)} `{judge(prefix).name}` its lookups at {prefix['task_length']:.0f} tokens, "
+        f"{model(calls['fp8'])} {verdict(calls['fp8'], calls['q4_0'])} its tool calls under fp8 and q4_0, "
+        f"which change {calls['fp8']['changed_call']:.0%} and {calls['q4_0']['changed_call']:.0%} of the turns "
+        f"with calls. q8_0 is {verdict(calls['q8_0'])}.",
+        f"A stored prefix of {model(prefix)} {verdict(prefix)} its lookups at {prefix['task_length']:.0f} tokens, "
         f"within {points(limit_of(prefix))}, at {prefix['bits_per_value']:.2f} bits a value.",
     ]
-    claims = re.sub(r"\[(.*?)\]\(.*?\)", r"\1", RESULTS).split("\n- ")[1:]
-    assert [" ".join(claim.split()) for claim in claims] == expected
 
 
 def test_the_leaderboard_ends_in_the_tables_that_the_cards_give(board):

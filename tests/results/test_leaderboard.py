@@ -48,6 +48,7 @@ def test_the_page_sets_the_cards_side_by_side_and_names_the_reversals(board):
     assert "| idle | unread, unsettled, 2.00 | not measured |" in page
     proven, unproven = "0.50 (2, 1, 0)", "0.50 (0, 0, 3)"
     assert f"| one and two | {proven} | {proven} | {unproven} | {unproven} | {proven} | 1.00 (0, 0, 3) |" in page
+    assert "by KL on code: 0.50. Pairs of policies: 2 proven alike, 1 reversed, 0 open." in page
     assert "- By short lookups lost, a beats b on one; the reverse holds on two." in page
     assert "By long lookups lost" not in page
 

@@ -34,6 +34,7 @@ _AGREEMENT = (
     "proven in the same order on both sides, proven in opposite orders, and open. A pair's order is proven where the "
     "two 95% intervals lie apart, or the paired one excludes zero. No correction is made for the number of pairs."
 )
+_OVERVIEW = "How far the order of the policies carries, as Spearman's rank correlation of their losses:"
 Cards = Mapping[str, Card]
 Orders = Mapping[tuple[str, str], Order]  # by a card's name and a key of _MEASURES
 
@@ -46,6 +47,7 @@ def leaderboard_page(cards: Sequence[Card]) -> Page:
     reversals = list(_reversals(named, orders))
     settings = [f"{name}. {line}" for name, card in named.items() for line in card.settings]
     blocks = [
+        Block(_OVERVIEW, list(_overview(named, orders))),
         Block("What each card measured:", columns=_sizes(named)),
         *[Block("Policies are matched by name, and the names leave out these settings:", settings)] * bool(settings),
         Block(f"Short prompts: {verdicts}.", columns=_by_policy(named, lambda line: _lookups(line, "short"))),
@@ -59,6 +61,22 @@ def leaderboard_page(cards: Sequence[Card]) -> Page:
         Block("Proven reversals:", reversals) if reversals else Block("No reversal is proven."),
     ]
     return Page("The cards side by side", blocks)
+
+
+def _overview(cards: Cards, orders: Orders) -> Iterator[str]:
+    for by in _ACROSS if len(cards) > 1 else ():
+        found = [agreement(orders[a, by], orders[b, by]) for a, b in combinations(cards, 2)]
+        yield f"Between two models, by {by}: {_in_all(found)}"
+    for a, b in _WITHIN:
+        found = [agreement(orders[name, a], orders[name, b]) for name in cards]
+        yield f"Within a model, {a} against {b}: {_in_all(found)}"
+
+
+def _in_all(found: Sequence[Agreement]) -> str:
+    known = sorted(one.correlation for one in found if one.correlation is not None)
+    span = " to ".join(dict.fromkeys(f"{value:z.2f}" for value in (*known[:1], *known[-1:]))) or "none"
+    pairs, same, opposite = (sum(getattr(one, name) for one in found) for name in ("pairs", "same", "reversed"))
+    return f"{span}. Pairs of policies: {same} proven alike, {opposite} reversed, {pairs - same - opposite} open."
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[Column]:

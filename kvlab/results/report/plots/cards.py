@@ -22,25 +22,27 @@ _VERDICTS: dict[str, dict[str, Any]] = {
     "loses": {"marker": "X", "color": COLOURS[1], "markeredgewidth": 0},
 }
 _MEANINGS = {"keeps": "keeps: loss proven within the limit", "unsettled": "unsettled: no pass", "loses": "loses"}
-_SIZES = {"short": 9.5, "long": 5.5}
+_SIZES = {"short": 9.5, "long": 6}
 _TICKS = (-20, -10, -5, 0, 5, 10, 20, 50, 100)
+_UNQUANTIZED = 16  # bits
 _LINEAR = 8  # the axis of points lost is about linear up to here, and logarithmic beyond
 
 
 def leaderboard(rankings: Sequence[Ranking]) -> Figure | None:
     named = by_name(cards(rankings))
+    named = dict(sorted(named.items(), key=lambda item: -item[1].length("long")))
     rows = [row for card in named.values() for part in LOOKUPS for row in card.rows(part) if not evidence_flaw(row)]
     if not rows:
         return None
     subtitle = "Down and to the left is better. An unquantized cache takes 16 bits. Fitted tables are counted apart."
     figure, panels = sheet(
-        [subtitle], "Lookups lost against cache size", len(named), 2, height=3.0, left=0.7, top=1.15, bottom=0.95,
+        [subtitle], "Lookups lost against cache size", len(named), 2, height=3.1, left=0.7, top=1.15, bottom=0.95,
         gaps=(0.55, 1.0),
     )  # fmt: skip
-    limits = log_range([row["bits_per_value"] for row in rows], margin=1.3)
-    lowest = min(1.5 * 100 * min(row["task_drop"] for row in rows), -1) - 6
+    limits = log_range([*(row["bits_per_value"] for row in rows), _UNQUANTIZED], margin=1.2)
+    lowest = min(1.5 * 100 * min(row["task_drop"] for row in rows), -1) - 12
     for panel, (name, card) in zip(panels, named.items(), strict=True):
-        log_axis(panel, "x", limits, most=10)
+        log_axis(panel, "x", limits, most=11)
         panel.set_yscale("asinh", linear_width=_LINEAR)
         panel.set_yticks(_TICKS, list(map(str, _TICKS)))
         panel.yaxis.set_minor_locator(NullLocator())

@@ -47,6 +47,12 @@ def place(
         cost += 0.5 * _overlap(spots, others) * (reach == _NEAR)
         steps = np.linspace(point, tips, 12)[1:, :, None]
         crossed = ((steps > taken[len(dots) :, :2]) & (steps < taken[len(dots) :, 2:])).all(axis=3).any(axis=0)
+        if np.size(marks):
+            # Among many marks, a label must not lie beside another's mark, nor its leader run through one.
+            apart = dots[np.hypot(*(dots - point).T) > _MARKER]
+            cost += 3 * _overlap(spots, np.hstack([apart - 2 * _NEAR, apart + 2 * _NEAR])) * (reach == _NEAR)
+            cost += 1.5 * _overlap(spots, np.hstack([apart - 1.5 * _NEAR, apart + 1.5 * _NEAR]))
+            cost += 150 * (np.linalg.norm(steps[2:] - apart, axis=3) < _MARKER).any(axis=0).sum(axis=1)
         best = int(np.argmin(cost + 150 * crossed.sum(axis=1) + 8 * _overlap(spots, leaders)))
         taken = np.vstack([taken, spots[best]])
         start, tip, (x, y) = panel.transData.inverted().transform(np.array([point, tips[best], centres[best]]) / scale)
