@@ -18,6 +18,7 @@ from tests.mps import MPS, PretendMPS
 from tests.runners.test_weights import saved
 
 TINY = "model=tiny data.window=64 data.windows=1"
+SUITE = "suite.short=192 suite.short_contexts=1 suite.long=320 suite.long_contexts=1 suite.new_tokens=2"
 RUNNERS = {
     "evaluate": f"{TINY} policy=kvquant calibration.windows=1",
     "capture": TINY,
@@ -27,6 +28,7 @@ RUNNERS = {
     "search": f"{TINY} search.bits=4 search.ages=1 search.presets=[] calibration.windows=2 search.task_samples=1",
     "tasks": "model=tiny tasks.names=[niah_multikey_2] tasks.lengths=[384] tasks.samples=1 tasks.questions=2",
     "prefix": f"{TINY} prefix.bits=2 prefix.task_samples=1 prefix.presets=[]",
+    "suite": f"{TINY} {SUITE}",
     "shortlist": f"{TINY} shortlist.recent=8",
     "generate": f"{TINY} generate.new_tokens=3 mode=transform_entropy policy.page_size=16 calibration.windows=1",
     "retrieval": "model=tiny retrieval.lengths=[384] retrieval.depths=[0.5] retrieval.tasks=[passkey]",

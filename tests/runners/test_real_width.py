@@ -14,6 +14,7 @@ from kvlab.models.loading.tiny import tiny_config, tiny_tokenizer
 
 TEXT = "data.window=96 data.windows=1"
 CALIBRATION = "calibration.windows=2"
+SUITE = "suite.short=192 suite.short_contexts=1 suite.long=320 suite.long_contexts=1 suite.new_tokens=2"
 JOBS = {
     "evaluate": f"{TEXT} {CALIBRATION} mode=transform policy.sink=1 policy.page_size=16",
     "capture": TEXT,
@@ -25,6 +26,7 @@ JOBS = {
     "retrieval": "policy=kivi retrieval.tasks=[passkey] retrieval.lengths=[256] retrieval.depths=[0.5]",
     "tasks": "policy=kivi tasks.names=[niah_multikey_2] tasks.lengths=[384] tasks.samples=1 tasks.questions=2",
     "prefix": f"{TEXT} {CALIBRATION} prefix.bits=2 prefix.task_samples=0 prefix.rivals=false calibration.mix=false",
+    "suite": f"{TEXT} {SUITE} policy=llamacpp",
     "shortlist": TEXT,
     "weights": f"{TEXT} weights.reference=wide",
     "bench": f"{TEXT} bench.parts=[stages,decoding] bench.repeats=1",
