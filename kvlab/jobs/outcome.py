@@ -52,6 +52,8 @@ def protocol_columns(context: Context, scored: str = "") -> dict[str, Any]:
     scored = scored or f"{count} scored{', exact prefill' if settings.prefill == 'exact' else ''}"
     return {
         "model": settings.model.label,
+        "dtype": settings.backend.dtype,
+        "data": text,
         "protocol": hash_json([context.model_hash, corpus_hash(corpus), settings.backend.dtype, settings.prefill])[:12],
         "protocol_text": f"{settings.model.label} in {settings.backend.dtype} on {text}, "
         f"{len(corpus.windows)} {shape}, {scored}",

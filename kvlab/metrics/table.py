@@ -16,7 +16,7 @@ EXACT_AGES = ("sink", "recent", "exact")  # the age buckets of pages that no cod
 NAME_COLUMNS = ("job", "status", "label", "overrides", "model", "policy", "backend", "runs_on")
 DETAIL_COLUMNS = (
     *("runner", "label_parts", "method", "given_method", "role", "part", "settings", "policy_hash"),
-    *("protocol", "protocol_text", "resample"),
+    *("protocol", "protocol_text", "dtype", "data", "resample"),
     *(
         "schedule",
         "ages",
@@ -133,6 +133,7 @@ _DECLARED = (
     Metric("first_difference", heading="same for", better="higher", format=".1f", runners=("generate",)),
     _share("agreement", heading="agree", format=".0%", runners=("generate",)),
     _share("repetition", heading="repeats", better="lower", format=".0%", runners=("generate",), reference=True),
+    Metric("reply_tokens", heading="tokens", better="higher", format=".0f", runners=("generate",), reference=True),
     # Searches and prefix fits.
     _bits("predicted_bits", heading="predicted bits", format=".3f", runners=("search", "prefix")),
     _bits("budget_bits", heading="measured bits", format=".3f", runners=("search",)),

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import combinations
+from math import comb
 from typing import Literal
 
 import pandas as pd
@@ -29,12 +30,12 @@ class Order:
 
 @dataclass(frozen=True)
 class Agreement:
-    """Of the `pairs` of policies in two orders, both prove `same` alike, and `reversed` the opposite way."""
+    """Counts of pairs of policies: two orders both prove `same` alike and `reversed` opposite. The rest are `open`."""
 
     correlation: float | None  # Spearman's, of the losses as measured
-    pairs: int
     same: int
     reversed: int
+    open: int
 
 
 def order(card: Card, part: str, measure: Literal["kl", "task_drop"] = "kl") -> Order:
@@ -52,12 +53,9 @@ def agreement(first: Order, second: Order) -> Agreement:
     # Rounding hides the order in which equal scores were summed.
     ranks = pd.DataFrame({"first": first.losses, "second": second.losses}, dtype=float).dropna().round(12).rank()
     varied = len(ranks) >= _FEWEST_RANKED and (ranks.nunique() > 1).all()
-    return Agreement(
-        float(ranks["first"].corr(ranks["second"])) if varied else None,
-        len(ranks) * (len(ranks) - 1) // 2,
-        len(first.proven & second.proven),
-        sum((b, a) in second.proven for a, b in first.proven),
-    )
+    correlation = float(ranks["first"].corr(ranks["second"])) if varied else None
+    same, opposite = len(first.proven & second.proven), sum((b, a) in second.proven for a, b in first.proven)
+    return Agreement(correlation, same, opposite, comb(len(ranks), 2) - same - opposite)
 
 
 def _sign(ranking: Ranking, a: Row, b: Row, measure: str) -> int:

@@ -54,7 +54,7 @@ class Card:
 
     @property
     def dtype(self) -> str:
-        return _dtype_and_text(self.lines[0]["prose"])[0]
+        return str(self.lines[0]["prose"]["dtype"])
 
     @property
     def jobs(self) -> list[str]:
@@ -110,7 +110,7 @@ def _card(jobs: list[dict[str, Row]], home: dict[str, Ranking]) -> Card:
     jobs = sorted(jobs, key=lambda parts: (-parts["long"]["bits_per_value"], parts["prose"]["label"]))
     rows = [without_overrides(parts["prose"], _OF_THE_CARD) for parts in jobs]
     names, settings = short_labels(pd.DataFrame([_told_apart(row, rows) for row in rows]))
-    if (text := _dtype_and_text(rows[0])[1]) != "builtin":
+    if (text := rows[0]["data"]) != "builtin":
         settings.append(f"The prose is {text}.")
     rankings = {part: home[row["job"]] for part, row in jobs[0].items()}
     return Card(jobs[0]["prose"]["model"], list(map(Line, names, jobs)), rankings, settings)
@@ -120,11 +120,6 @@ def _told_apart(row: Row, rows: Sequence[Row]) -> Row:
     """Where a policy has several lines, as after a rerun with more prompts, the labels say how the commands differ."""
     own, *alike = (set(overrides_under("", job["overrides"])) for job in (row, *rows) if job["label"] == row["label"])
     return row | {"label": " ".join([row["label"], *sorted(own - set.intersection(*alike))])}
-
-
-def _dtype_and_text(prose: Row) -> tuple[str, str]:
-    dtype, _, text = prose["protocol_text"].removeprefix(f"{prose['model']} in ").partition(" on ")
-    return dtype, text.rsplit(", ", 2)[0]
 
 
 def _likeness(card: Card, row: Row) -> int:

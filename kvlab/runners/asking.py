@@ -112,6 +112,6 @@ def summarize_drift(context: Context, tokens: pd.DataFrame, prompts_hash: str, n
     # The perplexity of text that is copied, or that the model wrote itself, would only be mistaken for evaluate's.
     summary = {key: value for key, value in summarize_tokens(tokens, True).items() if not key.startswith("ppl")}
     protocol = [name, context.model_hash, prompts_hash, settings.backend.dtype, settings.prefill]
-    summary["protocol"] = hash_json(protocol)[:12]
+    summary |= {"protocol": hash_json(protocol)[:12], "dtype": settings.backend.dtype}
     summary["protocol_text"] = f"{settings.model.label} in {settings.backend.dtype}, {what}{', exact prefill' * exact}"
     return summary

@@ -89,6 +89,7 @@ class Generation(AskingRunner):
         scored = hash_json([joined_tokens([score]) for score in scoring])
         summary = size_columns(context, responder.ledger) | summarize_drift(context, tokens, scored, self.name, what)
         summary |= {score: table[score].mean() for score in _SCORES}
+        summary |= {"reply_tokens": table["tokens"].mean(), "reply_tokens_ref": table["tokens_ref"].mean()}
         return [Outcome(summary, {"tokens": token_table(tokens, tokenizer), "generations": table})]
 
     def _requests(self, context: Context) -> list[Generate]:

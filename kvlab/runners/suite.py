@@ -104,7 +104,8 @@ class Suite(Runner):
         context = _for_logits(context)
         if cause := self._unfit(context, loaded=True):
             return [Outcome({"remarks": [Remark("unfit_policy", cause)]})]
-        calibrated = calibration_columns(context) if context.fits_tables else {}
+        fitting = context.with_mix() if self.search_bits else context
+        calibrated = calibration_columns(fitting) if self.search_bits or context.fits_tables else {}
         context, files = self._searched(context) if self.search_bits else (context, {})
         rows = [
             replace(outcome, summary={**outcome.summary, **calibrated, "part": part})

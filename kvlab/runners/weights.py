@@ -67,6 +67,8 @@ class Weights(Runner):
         tokens = token_table(_drift(context, original), context.tokenizer)
         summary = {
             **summarize_tokens(tokens, context.corpus.independent),
+            "dtype": protocol["dtype"],
+            "data": protocol["data"],
             "weight_bits": _bits(tensors),
             "weight_bytes": int(tensors["bytes"].sum()),
             # The protocol differs from evaluate's, so that weights are never ranked among cache policies.

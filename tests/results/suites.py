@@ -27,7 +27,10 @@ def add_line(out, label, bits, kl, lost=(0, 0), model="toy", contexts=(100, 6), 
         rows = [row for row in range(4 * count) if row % 4 < wrong]
         answers = answers_table(rows, count, task="key_value", length=length)
         parts[part] = summarize_answers(answers) | {"kl": kl, "task_limit": 0.05, "task_cut_off": 0}, {"tasks": answers}
-    parts["generation"] = reply | {"repetition": 0.4, "repetition_ref": 0.1}, {}
+    parts["generation"] = (
+        reply | {"repetition": 0.4, "repetition_ref": 0.1, "reply_tokens": 9, "reply_tokens_ref": 64},
+        {},
+    )
     for number, (part, (figures, tables)) in enumerate(parts.items()):
         suffix = f"-{number}" * bool(number)
         summary = common | {
@@ -35,7 +38,9 @@ def add_line(out, label, bits, kl, lost=(0, 0), model="toy", contexts=(100, 6), 
             "part": part,
             "settings": job + suffix,
             "protocol": f"{model} {part} {long if part == 'long' else ''}",
-            "protocol_text": f"{model} in bfloat16 on builtin, 1 x 512 tokens, 256 scored",
+            "protocol_text": f"{model} on {part}",
+            "dtype": "bfloat16",
+            "data": "builtin",
             "bits_per_value": bits + (part == "short"),
         }
         write_job(out, job + suffix, summary | figures | changes, tables, {})

@@ -30,7 +30,7 @@ def test_an_order_is_proven_only_by_an_interval(board):
     assert order(one, "short", "task_drop").proven == order(one, "prose").proven == {("a", "b"), ("a", "c"), ("b", "c")}
     assert order(one, "long", "task_drop").proven == set()  # c loses every lookup, but two prompts give no interval
     found = agreement(order(one, "code"), order(two, "code"))
-    assert (found.correlation, found.pairs, found.same, found.reversed) == (pytest.approx(0.5), 3, 2, 1)
+    assert (found.correlation, found.same, found.reversed, found.open) == (pytest.approx(0.5), 2, 1, 0)
 
 
 def test_pairing_proves_an_order_that_overlapping_intervals_leave_open(tmp_path):
@@ -63,9 +63,8 @@ def test_a_report_on_several_cards_writes_the_leaderboard(board, tmp_path, monke
 
 
 def test_the_page_says_what_differs_between_cards_that_look_alike(tmp_path):
-    text = "two/toy in float32 on my, notes.txt, 1 x 512 tokens, 256 scored"
     add_line(tmp_path, "a", 4.0, 0.01, model="one/toy", contexts=(2, 2))
-    add_line(tmp_path, "a", 4.0, 0.01, model="two/toy", contexts=(2, 2), protocol_text=text)
+    add_line(tmp_path, "a", 4.0, 0.01, model="two/toy", contexts=(2, 2), dtype="float32", data="my, notes.txt")
     rebuild(tmp_path)
     page = leaderboard_page(kvlab.load(tmp_path).cards).markdown()
     assert "| one/toy | bfloat16 |" in page and "| two/toy | float32 |" in page

@@ -46,6 +46,8 @@ def test_each_part_is_what_its_own_runner_measures():
             assert rows.loc[part, column] == row[column], (part, column)
     assert rows.loc[["short", "long"], "task_limit"].tolist() == [0.05, 0.05]
     assert rows.loc["generation", "scored_tokens"] == 4  # of one text, although the data has two windows
+    assert rows.loc["generation", ["reply_tokens", "reply_tokens_ref"]].tolist() == [4, 4]
+    assert set(rows["dtype"]) == {"float32"} and rows.loc[["prose", "code"], "data"].tolist() == ["builtin", "code"]
 
 
 def test_code_is_scored_with_tables_that_were_not_fitted_on_it():
@@ -66,6 +68,7 @@ def test_a_failed_job_keeps_its_search_and_only_unfinished_jobs_are_priced(monke
     caplog.set_level(logging.INFO)
     caplog.clear()
     prose = kvlab.run(*command).summary.set_index("part").loc["prose"]
+    assert prose["calibrated_on"].endswith("with the mix")
     assert caplog.text.index("That takes roughly") < caplog.text.index("[1/1]")
     caplog.clear()
     renamed = kvlab.run(*command, "label=mine", "method=found").summary

@@ -24,7 +24,7 @@ def card_page(card: Card) -> Page:
         Block(items=[_finding(card, part) for part in LOOKUPS]),
         Block(columns=_figures(card)),
         Block("How to read it:", _legend(card)),
-        Block("The 95% intervals, and the lookups behind them:", columns=_evidence(card)),
+        Block("The 95% intervals, the lookups behind them, and the tokens in each reply:", columns=_evidence(card)),
     ]
     return Page(f"The card of {card.model}, in {card.dtype}", [*blocks, *notes])
 
@@ -79,8 +79,12 @@ def _figures(card: Card) -> list[Column]:
         *columns,
         Column(("KL on", "reply"), [measured(row, "kl") for row in replies]),
         Column(("same", "for"), same),
-        Column(("repeats", f"({cell(replies[0], 'repetition_ref')})"), [cell(row, "repetition") for row in replies]),
+        _beside_reference("repeats", "repetition", replies),
     ]
+
+
+def _beside_reference(heading: str, name: str, rows: Sequence[Row]) -> Column:
+    return Column((heading, f"({cell(rows[0], f'{name}_ref')})"), [cell(row, name) for row in rows])
 
 
 def _evidence(card: Card) -> list[Column]:
@@ -93,7 +97,7 @@ def _evidence(card: Card) -> list[Column]:
             Column(("prompts", f"of {length}"), [cell(row, "task_contexts") for row in rows]),
             Column(("unquantized", "finds"), [cell(row, "task_score_ref") for row in rows]),
         ]
-    return columns
+    return [*columns, _beside_reference("reply", "reply_tokens", card.rows("generation"))]
 
 
 def _names(card: Card) -> Column:
@@ -118,7 +122,7 @@ def _legend(card: Card) -> list[str]:
         "'unsettled' does neither, and is no pass. A verdict holds for its length alone.",
         f"reply: one greedy text. Its KL is along the unquantized model's {reply}. "
         "'same for' counts the tokens before the two texts part. 'repeats' is the share of 4-grams that occurred "
-        "before, with the unquantized model's in brackets.",
+        "before, so a reply that ends early repeats less. The unquantized model's figures are in brackets.",
     ]
     if card.dtype in ("bfloat16", "float16"):
         legend.append(f"In {card.dtype}, rounding alone puts a floor under KL, and can flip a near tie between tokens.")

@@ -1,6 +1,6 @@
 """Several cards side by side, and how far their orders of the policies agree."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Literal
 
@@ -37,17 +37,28 @@ _AGREEMENT = (
 _OVERVIEW = "How far the order of the policies carries, as Spearman's rank correlation of their losses:"
 Cards = Mapping[str, Card]
 Orders = Mapping[tuple[str, str], Order]  # by a card's name and a key of _MEASURES
+Agreements = Mapping[str, Mapping[str, Agreement]]  # by a table's column, and then by its row
 
 
 def leaderboard_page(cards: Sequence[Card]) -> Page:
     """Policies are matched by name. Cards without a line are left out."""
     named = by_name(cards)
     orders = {(name, by): order(card, *what) for name, card in named.items() for by, what in _MEASURES.items()}
+    within = {
+        f"{a} against {b}": {name: agreement(orders[name, a], orders[name, b]) for name in named} for a, b in _WITHIN
+    }
+    across = {
+        by: {f"{a} and {b}": agreement(orders[a, by], orders[b, by]) for a, b in combinations(named, 2)}
+        for by in _ACROSS
+        if len(named) > 1
+    }
+    overview = [f"Between two models, by {by}: {_in_all(found.values())}" for by, found in across.items()]
+    overview += [f"Within a model, {both}: {_in_all(found.values())}" for both, found in within.items()]
     verdicts = "the points of lookups lost, the verdict, and the bits per value at that length"
     reversals = list(_reversals(named, orders))
     settings = [f"{name}. {line}" for name, card in named.items() for line in card.settings]
     blocks = [
-        Block(_OVERVIEW, list(_overview(named, orders))),
+        Block(_OVERVIEW, overview),
         Block("What each card measured:", columns=_sizes(named)),
         *[Block("Policies are matched by name, and the names leave out these settings:", settings)] * bool(settings),
         Block(f"Short prompts: {verdicts}.", columns=_by_policy(named, lambda line: _lookups(line, "short"))),
@@ -56,27 +67,18 @@ def leaderboard_page(cards: Sequence[Card]) -> Page:
         Block(
             "KL along the answers to short / long lookups:", columns=_by_policy(named, lambda line: _kls(line, LOOKUPS))
         ),
-        Block(f"Agreement within a model. {_AGREEMENT}", columns=_within(named, orders)),
-        *[Block("Agreement between models, in the same form:", columns=_across(named, orders))] * (len(named) > 1),
+        Block(f"Agreement within a model. {_AGREEMENT}", columns=_agreements("model", within)),
+        *[Block("Agreement between models, in the same form:", columns=_agreements("models", across))] * bool(across),
         Block("Proven reversals:", reversals) if reversals else Block("No reversal is proven."),
     ]
     return Page("The cards side by side", blocks)
 
 
-def _overview(cards: Cards, orders: Orders) -> Iterator[str]:
-    for by in _ACROSS if len(cards) > 1 else ():
-        found = [agreement(orders[a, by], orders[b, by]) for a, b in combinations(cards, 2)]
-        yield f"Between two models, by {by}: {_in_all(found)}"
-    for a, b in _WITHIN:
-        found = [agreement(orders[name, a], orders[name, b]) for name in cards]
-        yield f"Within a model, {a} against {b}: {_in_all(found)}"
-
-
-def _in_all(found: Sequence[Agreement]) -> str:
+def _in_all(found: Collection[Agreement]) -> str:
     known = sorted(one.correlation for one in found if one.correlation is not None)
     span = " to ".join(dict.fromkeys(f"{value:z.2f}" for value in (*known[:1], *known[-1:]))) or "none"
-    pairs, same, opposite = (sum(getattr(one, name) for one in found) for name in ("pairs", "same", "reversed"))
-    return f"{span}. Pairs of policies: {same} proven alike, {opposite} reversed, {pairs - same - opposite} open."
+    same, opposite, unproven = (sum(getattr(one, name) for one in found) for name in ("same", "reversed", "open"))
+    return f"{span}. Pairs of policies: {same} proven alike, {opposite} reversed, {unproven} open."
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[Column]:
@@ -113,22 +115,14 @@ def _kls(line: Line, parts: Sequence[str]) -> str:
     return " / ".join(measured(line[part], "kl") for part in parts)
 
 
-def _across(cards: Cards, orders: Orders) -> list[Column]:
-    rows = [
-        [f"{a} and {b}", *(_counts(agreement(orders[a, by], orders[b, by])) for by in _ACROSS)]
-        for a, b in combinations(cards, 2)
-    ]
-    return _table(["models", *_ACROSS], rows)
-
-
-def _within(cards: Cards, orders: Orders) -> list[Column]:
-    rows = [[name, *(_counts(agreement(orders[name, a], orders[name, b])) for a, b in _WITHIN)] for name in cards]
-    return _table(["model", *(f"{a} against {b}" for a, b in _WITHIN)], rows)
+def _agreements(heading: str, table: Agreements) -> list[Column]:
+    names = next(iter(table.values()), ())
+    return _table([heading, *table], [[name, *(_counts(column[name]) for column in table.values())] for name in names])
 
 
 def _counts(found: Agreement) -> str:
     correlation = "none" if found.correlation is None else f"{found.correlation:z.2f}"
-    return f"{correlation} ({found.same}, {found.reversed}, {found.pairs - found.same - found.reversed})"
+    return f"{correlation} ({found.same}, {found.reversed}, {found.open})"
 
 
 def _reversals(cards: Cards, orders: Orders) -> Iterator[str]:
