@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import kvlab
+from kvlab.errors import require
 from kvlab.results.folders import Folders
 from kvlab.results.report.card import card_page
 from kvlab.results.report.leaderboard import leaderboard_page
@@ -21,6 +22,8 @@ RESULTS = Path(__file__).parents[1] / "results"
 
 def publish_card(source: Path) -> None:
     """Keep what paired comparisons need: the answers, and each token's KL."""
+    found = kvlab.load(source).cards
+    require(len(found) == 1, f"{source} holds {len(found)} cards, and a published folder holds one.")
     folders, target = Folders([source]), RESULTS / "cards" / source.name
     tokens = folders.read("tokens", ["window", "position", "token_id", "kl"])
     tokens = tokens.set_column(4, "kl", pc.cast(tokens["kl"], pa.float32()))

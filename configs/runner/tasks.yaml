@@ -11,8 +11,8 @@ tasks:
   chat_template: null  # true or false; by default wherever the model has one
   batch_size: 8        # replies that are generated together
   limit: 0.02          # the drop in score that the verdict allows
-  path: null           # your own questions (JSONL, JSON, CSV or parquet) or conversations, in place of names
+  path: null           # your own questions (JSONL, JSON, CSV, TSV or parquet) or conversations, in place of names
   field: null          # the key of a conversation's messages; by default messages
   fields: null         # the fields of a question's context, question, choices and answer, as {context:passage}
   too_long: refuse     # or skip: for a prompt of the file that passes the model's context
-  score: contains      # or exact, f1, last_number, choice or FILE.py:function: the rule for your own answers
+  score: contains      # or exact, substring, f1, last_number, choice or FILE.py:function: the rule for your own answers

@@ -13,7 +13,8 @@ from kvlab.results.ranking import Ranking
 
 TEXTS, LOOKUPS = ("prose", "code"), ("short", "long")
 PARTS = (*TEXTS, *LOOKUPS, "generation")
-_OF_THE_CARD = ("runner=", "suite.short", "suite.long", "suite.new_tokens", "suite.limit")  # so in no line's name
+_SIZES = ("experiment=", "suite.short", "suite.long", "suite.new_tokens", "suite.limit")
+_OF_THE_CARD = ("runner=", "model=", "model.", *_SIZES)  # so these are in no line's name
 _INCOMPLETE = "Some of its rows are missing. Run the command again."
 
 
@@ -48,6 +49,11 @@ class Card:
         """The tokens in a prompt of one of `LOOKUPS`."""
         return int(max(row["task_length"] for row in self.rows(part)))
 
+    def prompts(self, part: str) -> tuple[int, int]:
+        """The fewest and the most prompts that a policy was asked in one of `LOOKUPS`."""
+        counts = [int(row["task_contexts"]) for row in self.rows(part)]
+        return min(counts), max(counts)
+
     @property
     def limit(self) -> float:
         return limit_of(self.lines[0]["short"])
@@ -71,7 +77,7 @@ def off_cards(rankings: Sequence[Ranking]) -> list[Ranking]:
 
 
 def cards(rankings: Sequence[Ranking], failures: Sequence[Row] = ()) -> list[Card]:
-    """A card for each model and size of the suite, by model, and shortest prompts first."""
+    """A card for each model and size of the suite, by model, and the smallest size first."""
     home, jobs = {}, defaultdict[str, dict[str, Row]](dict)
     for ranking in rankings:
         for row in filter(on_card, records(ranking.jobs)):
@@ -87,12 +93,13 @@ def cards(rankings: Sequence[Ranking], failures: Sequence[Row] = ()) -> list[Car
     absent += [
         (row, f"It failed: {row['error'].strip() or 'no error was recorded'}") for row in filter(on_card, failures)
     ]
-    found = sorted((_card(group, home) for group in alike.values()), key=lambda card: card.length("long"))
+    found = [_card(group, home) for group in alike.values()]
+    found.sort(key=lambda card: [(card.length(part), card.prompts(part)[1]) for part in reversed(LOOKUPS)])
     for row, cause in absent:
         if not any(card.model == row["model"] for card in found):
             found.append(Card(row["model"]))
-        of_model = (card for card in found if card.model == row["model"])
-        max(of_model, key=lambda card: _likeness(card, row)).absent.append((row, cause))
+        card = min((card for card in found if card.model == row["model"]), key=lambda card: len(_unlike(card, row)))
+        card.absent.append((row | {"name": _absent_name(card, row)}, cause))
     return sorted(found, key=lambda card: card.model.lower())
 
 
@@ -122,7 +129,13 @@ def _told_apart(row: Row, rows: Sequence[Row]) -> Row:
     return row | {"label": " ".join([row["label"], *sorted(own - set.intersection(*alike))])}
 
 
-def _likeness(card: Card, row: Row) -> int:
-    """A job that measured nothing has no protocol, so it goes on the card whose command is most like its own."""
+def _unlike(card: Card, row: Row) -> set[str]:
+    """The overrides in which a job differs from all of a card's lines. A job without a protocol is placed by these."""
     own, *others = (set(overrides_under("", job["overrides"])) for job in (row, *card.rows("prose")))
-    return -len(own ^ set.intersection(*others)) if others else 0
+    return own ^ set.intersection(*others) if others else set()
+
+
+def _absent_name(card: Card, row: Row) -> str:
+    """A line's name, with any sizes that are not the card's, as when a job failed and then ran at a smaller size."""
+    sizes = _unlike(card, row).intersection(overrides_under(_SIZES, row["overrides"]))
+    return " ".join([without_overrides(row, _OF_THE_CARD)["label"], *sorted(sizes)])

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
 RESULTS = README.split("\n## Results\n")[1].split("\n## ")[0]
 LEADERBOARD = (ROOT / "results/leaderboard.md").read_text()
-GRANITE, SMOL, LARGE = "granite-4.0-350m", "SmolLM2-360M-Instruct", "SmolLM3-3B"
+GRANITE, SMOL, OLMO, LARGE = "granite-4.0-350m", "SmolLM2-360M-Instruct", "OLMo-2-0425-1B-Instruct", "SmolLM3-3B"
 
 
 def flat(text):
@@ -85,7 +85,12 @@ def test_the_readmes_claims_on_the_cards_are_those_of_their_tables(board):
 def test_the_leaderboards_findings_are_those_of_its_tables(board):
     prose, short, long = (of(board, GRANITE, part) for part in ("prose", *LOOKUPS))
     large = {part: of(board, LARGE, part)["KIVI"] for part in ("prose", *LOOKUPS)}
+    olmo, smol, granite = of(board, OLMO, "short"), of(board, SMOL, "generation"), of(board, GRANITE, "generation")
     findings = [
+        f"KVzip's KL is {cell(olmo['KVzip'], 'kl')} against fp8's {cell(olmo['fp8'], 'kl')} on {OLMO}",
+        f"KIVI's reply repeats {cell(smol['KIVI'], 'repetition')} of its 4-grams and KVQuant's "
+        f"{cell(smol['KVQuant'], 'repetition')}, against {cell(smol['KIVI'], 'repetition_ref')} unquantized",
+        f"q8_0's repeats {cell(granite['q8_0'], 'repetition')}, against {cell(granite['q8_0'], 'repetition_ref')}.",
         f"is {lost(long['fp8'])} points down at {tokens(long['fp8'])}",
         f"searched policy, from {cell(short['searched'], 'kl')} to {cell(long['searched'], 'kl')}.",
         f"KIVI costs {GRANITE} {lost(short['KIVI'])} points and {LARGE} {lost(large['short'])}.",

@@ -47,7 +47,7 @@ def add_line(out, label, bits, kl, lost=(0, 0), model="toy", contexts=(100, 6), 
     return job
 
 
-def add_absent(out, label, cause, failed=False, model="toy", long=2048):
-    job, common = _identity(label, model, f"size{long}")
+def add_absent(out, label, cause, failed=False, model="toy", long=2048, more=""):
+    job, common = _identity(label, model, f"size{long} {more}")
     unfit = {"status": "ok", "remarks": [Remark("unfit_policy", cause)]}
     write_job(out, job, common | ({"status": "failed", "error": cause} if failed else unfit), {}, {})

@@ -40,8 +40,8 @@ def test_a_suite_shows_as_one_card_with_a_line_for_each_policy(suite):
     text = repr(kvlab.load(suite))
     assert text.startswith("The card of toy, in bfloat16") and "Best first" not in text
     assert max(map(len, text.splitlines())) <= WIDTH
-    assert "big 9.50 0.0 keeps 8.50 0.0 unsettled 0.00100 0.00100 0.00200 7 40% small" in flat(text)
-    assert "small|<b> 3.00 0.0 keeps 2.00 100.0 loses 0.0100 0.0100 0.0200 7 40% broken" in flat(text)
+    assert "big 9.50 0.0 keeps 8.50 0.0 unsettled 8.50 0.00100 0.00100 0.00200 7 40% small" in flat(text)
+    assert "small|<b> 3.00 0.0 keeps 2.00 100.0 loses 2.00 0.0100 0.0100 0.0200 7 40% broken" in flat(text)
     assert "come on top: small|<b> 2.00 MB." in flat(text)
     assert "odd: Its heads are too narrow. greedy: It failed: Out of memory." in flat(text)
     assert "big: Values stay exact." in text and "tasks.max_contexts" not in text
@@ -50,15 +50,15 @@ def test_a_suite_shows_as_one_card_with_a_line_for_each_policy(suite):
 def test_a_verdict_is_claimed_for_its_own_length_alone(suite):
     text = flat(repr(kvlab.load(suite)))
     assert "At 512 tokens, the smallest policy that keeps its lookups is small|<b>, at 3.00 bits" in text
-    assert "At 2048 tokens, no policy is shown to keep its lookups (unsettled 1, loses 2)." in text
-    assert "prompts or more, not 6. Raise suite.long_contexts." in text
+    assert "At 2048 tokens, no policy is shown to keep its lookups (unsettled: 1, loses: 2)." in text
+    assert "needs 59 prompts, not 6. Raise suite.long_contexts." in text
 
 
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
         ({"task_score_ref": 0.1}, "No verdict can be settled, as the unquantized model scores only 10.0%"),
-        ({"unread": "a quantized key"}, "idle 3.00 unread unsettled 2.00 unread unsettled unread unread unread"),
+        ({"unread": "a quantized key"}, "idle 3.00 unread unsettled 2.00 unread unsettled 2.00 unread unread unread"),
         ({"declared": True}, "only policies whose bits were not counted keep their lookups"),
     ],
 )
@@ -93,6 +93,19 @@ def test_a_lines_name_has_only_what_sets_its_policy_apart(tmp_path):
     add_line(tmp_path, "a", 4.0, 0.01, contexts=(2, 2))
     add_line(tmp_path, "a", 3.0, 0.01, contexts=(2, 2), more="calibration.windows=16")
     assert [line.name for line in loaded(tmp_path).cards[0].lines] == ["aqua", "a", "a calibration.windows=16"]
+
+
+def test_a_lines_name_leaves_out_the_model_so_that_cards_match(tmp_path):
+    swept = json.dumps([("", "a"), ("model.name=toy", "model.name=toy")])
+    add_line(tmp_path, "a model.name=toy", 4.0, 0.01, contexts=(2, 2), label_parts=swept)
+    add_line(tmp_path, "b", 3.0, 0.01, contexts=(2, 2))
+    assert [line.name for line in loaded(tmp_path).cards[0].lines] == ["a", "b"]
+
+
+def test_a_failure_at_another_size_names_that_size(tmp_path):
+    add_line(tmp_path, "a", 4.0, 0.01, contexts=(2, 2))
+    add_absent(tmp_path, "a", "Out of memory.", failed=True, more="suite.long=8192")
+    assert "a suite.long=8192: It failed: Out of memory." in card_page(loaded(tmp_path).cards[0]).text()
 
 
 def test_a_job_that_was_killed_between_its_rows_gets_no_line(tmp_path):

@@ -71,6 +71,15 @@ def test_the_page_says_what_differs_between_cards_that_look_alike(tmp_path):
     assert "settings:\n\n- two/toy. The prose is my, notes.txt.\n\n" in page
 
 
+def test_two_sizes_of_one_model_come_smallest_first_and_do_not_count_as_two_models(tmp_path):
+    for prompts in 8, 2:
+        add_line(tmp_path, "a", 4.0, 0.01, contexts=(prompts, 2), more=f"n={prompts}", task_limit=prompts / 100)
+    rebuild(tmp_path)
+    cards = kvlab.load(tmp_path).cards
+    assert [card.prompts("short") for card in cards] == [(2, 2), (8, 8)]
+    assert "two models" not in leaderboard_page(cards).markdown()
+
+
 def test_the_figure_has_a_panel_for_each_model_and_labels_that_lie_apart(board):
     figure = board.plot("leaderboard")
     assert [panel.get_title("left") for panel in figure.axes] == ["one", "two"]

@@ -12,6 +12,7 @@ from kvlab.results.report.page import Block, Column, Page
 
 # The card says these things in its own words, as the remarks name keys that the suite lacks. Nor does it name a GPU.
 _LEFT_OUT = ("few_windows", "few_contexts", "context_cap", "low_reference_score", "engine_cards")
+_VERDICTS = ("keeps", "unsettled", "loses")
 
 
 def card_page(card: Card) -> Page:
@@ -47,7 +48,7 @@ def _finding(card: Card, part: str) -> str:
     """What the verdicts at one length allow to be said."""
     rows, start = card.rows(part), f"At {card.length(part)} tokens"
     verdicts = [judge(row).name for row in rows]
-    tally = ", ".join(f"{name} {verdicts.count(name)}" for name in ("keeps", "unsettled", "loses") if name in verdicts)
+    tally = ", ".join(f"{name}: {verdicts.count(name)}" for name in _VERDICTS if name in verdicts)
     if best := card.rankings[part].smallest([row for row in rows if judge(row).name == "keeps"]):
         name = next(line.name for line in card.lines if line[part] is best)
         return f"{start}, the smallest policy that keeps its lookups is {name}, at {bits(best)} bits ({tally})."
@@ -56,10 +57,10 @@ def _finding(card: Card, part: str) -> str:
     text = f"{start}, no policy is shown to keep its lookups ({tally})."
     if all(flaws := list(map(evidence_flaw, rows))):
         return f"{text} No verdict can be settled, as {Counter(flaws).most_common(1)[0][0]}."
-    most, needed = max(int(row["task_contexts"]) for row in rows), contexts_to_keep(card.limit)
+    most, needed = card.prompts(part)[1], contexts_to_keep(card.limit)
     if "unsettled" in verdicts and most < needed:
         remedy = "Run +experiment=suite_full, or raise" if part == "short" else "Raise"
-        text += f" That takes {needed} prompts or more, not {most}. {remedy} suite.{part}_contexts."
+        text += f" A policy that changes no answer needs {needed} prompts, not {most}. {remedy} suite.{part}_contexts."
     return text
 
 
@@ -72,6 +73,7 @@ def _figures(card: Card) -> list[Column]:
             Column(("lost", at), [measured(row, "task_drop") for row in rows]),
             Column(("verdict", at), [judge(row).name for row in rows], "l"),
         ]
+    columns.append(Column(("text", "bits"), list(map(bits, card.rows("prose")))))
     columns += [Column(("KL on", part), [measured(row, "kl") for row in card.rows(part)]) for part in TEXTS]
     replies = card.rows("generation")
     same = ["all" if row["same_text"] else f"{row['first_difference']:.0f}" for row in replies]
@@ -79,7 +81,7 @@ def _figures(card: Card) -> list[Column]:
         *columns,
         Column(("KL on", "reply"), [measured(row, "kl") for row in replies]),
         Column(("same", "for"), same),
-        _beside_reference("repeats", "repetition", replies),
+        _beside_reference("repeat", "repetition", replies),
     ]
 
 
@@ -94,10 +96,10 @@ def _evidence(card: Card) -> list[Column]:
         rows, length = card.rows(part), str(card.length(part))
         columns += [
             Column(("lost", f"at {length}"), [interval(row, "task_drop") for row in rows]),
-            Column(("prompts", f"of {length}"), [cell(row, "task_contexts") for row in rows]),
-            Column(("unquantized", "finds"), [cell(row, "task_score_ref") for row in rows]),
+            Column(("prompts", f"at {length}"), [cell(row, "task_contexts") for row in rows]),
+            Column(("unquantized", "score"), [cell(row, "task_score_ref") for row in rows]),
         ]
-    return [*columns, _beside_reference("reply", "reply_tokens", card.rows("generation"))]
+    return [*columns, _beside_reference("reply tokens", "reply_tokens", card.rows("generation"))]
 
 
 def _names(card: Card) -> Column:
@@ -108,20 +110,22 @@ def _legend(card: Card) -> list[str]:
     first, rows = card.lines[0], [row for line in card.lines for row in line.parts.values()]
     texts = " and ".join(f"{cell(first[part], 'scored_tokens')} tokens of {part}" for part in TEXTS)
     perplexities = " and ".join(cell(first[part], "ppl_ref") for part in TEXTS)
-    asked = " and ".join(f"{first[part]['task_answers'] / first[part]['task_contexts']:.0f}" for part in LOOKUPS)
+    short, long = (f"{first[part]['task_answers'] / first[part]['task_contexts']:.0f}" for part in LOOKUPS)
     reply = count(int(first["generation"]["scored_tokens"]), "token")
     tables = [f"{line.name} {size}" for line in card.lines if (size := cell(line["long"], "table_bytes"))]
     legend = [
-        "bits: held for each cached value at that prompt length, with scales and exact tokens; an unquantized cache "
-        "takes 16." + f" Fitted tables, which all sequences share, come on top: {', '.join(tables)}." * bool(tables),
+        "bits: held for each cached value, with scales and exact tokens, at that prompt length. 'text bits' are "
+        "those at which the KL on prose was measured. An unquantized cache takes 16."
+        + f" Fitted tables, which all sequences share, come on top: {', '.join(tables)}."
+        * bool(tables),
         f"KL: how far the policy moves the next-token distribution, in nats, over {texts}. The unquantized model's "
         f"perplexities there are {perplexities}.",
         "lost: the drop from the unquantized model's share of lookups found, in points. A lookup asks for a key's "
-        f"value in a prompt of that many tokens, and the prompts have {asked} lookups each.",
+        f"value in a prompt of that many tokens. A short prompt has {short} lookups, and a long one {long}.",
         f"verdict: 'keeps' rules out a loss above {points(card.limit)}, and 'loses' rules out a smaller one. "
         "'unsettled' does neither, and is no pass. A verdict holds for its length alone.",
         f"reply: one greedy text. Its KL is along the unquantized model's {reply}. "
-        "'same for' counts the tokens before the two texts part. 'repeats' is the share of 4-grams that occurred "
+        "'same for' counts the tokens before the two texts part. 'repeat' is the share of 4-grams that occurred "
         "before, so a reply that ends early repeats less. The unquantized model's figures are in brackets.",
     ]
     if card.dtype in ("bfloat16", "float16"):

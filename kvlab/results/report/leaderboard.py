@@ -19,15 +19,12 @@ _MEASURES: dict[str, tuple[str, Literal["kl", "task_drop"]]] = {
     "KL on long lookups": ("long", "kl"),
     "short lookups lost": ("short", "task_drop"),
     "long lookups lost": ("long", "task_drop"),
-    "KL on the reply": ("generation", "kl"),
-}
-_ACROSS = list(_MEASURES)[:-1]  # one reply has no interval, so it can prove no order
+}  # One reply has no interval, so it can prove no order.
 _WITHIN = (
     ("KL on prose", "KL on code"),
     ("KL on short lookups", "KL on long lookups"),
     ("short lookups lost", "long lookups lost"),
     ("KL on prose", "short lookups lost"),
-    ("KL on prose", "KL on the reply"),
 )
 _AGREEMENT = (
     "A cell has Spearman's rank correlation of the policies' losses, and then three counts of pairs of policies: "
@@ -47,10 +44,9 @@ def leaderboard_page(cards: Sequence[Card]) -> Page:
     within = {
         f"{a} against {b}": {name: agreement(orders[name, a], orders[name, b]) for name in named} for a, b in _WITHIN
     }
+    pairs = [(a, b) for a, b in combinations(named, 2) if named[a].model != named[b].model]
     across = {
-        by: {f"{a} and {b}": agreement(orders[a, by], orders[b, by]) for a, b in combinations(named, 2)}
-        for by in _ACROSS
-        if len(named) > 1
+        by: {f"{a} and {b}": agreement(orders[a, by], orders[b, by]) for a, b in pairs} for by in _MEASURES if pairs
     }
     overview = [f"Between two models, by {by}: {_in_all(found.values())}" for by, found in across.items()]
     overview += [f"Within a model, {both}: {_in_all(found.values())}" for both, found in within.items()]
@@ -63,7 +59,7 @@ def leaderboard_page(cards: Sequence[Card]) -> Page:
         *[Block("Policies are matched by name, and the names leave out these settings:", settings)] * bool(settings),
         Block(f"Short prompts: {verdicts}.", columns=_by_policy(named, lambda line: _lookups(line, "short"))),
         Block("Long prompts: the same.", columns=_by_policy(named, lambda line: _lookups(line, "long"))),
-        Block("KL on prose / on code / on the reply:", columns=_by_policy(named, lambda line: _kls(line, _FREE_TEXT))),
+        Block("KL on prose / on code / on the reply, and the bits on prose:", columns=_by_policy(named, _on_text)),
         Block(
             "KL along the answers to short / long lookups:", columns=_by_policy(named, lambda line: _kls(line, LOOKUPS))
         ),
@@ -87,9 +83,9 @@ def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[Colum
 
 def _sizes(cards: Cards) -> list[Column]:
     def prompts(card: Card, part: str) -> str:
-        fewest, *_, most = sorted(2 * card.rows(part), key=lambda row: row["task_contexts"])
-        counts = " to ".join(dict.fromkeys(cell(row, "task_contexts") for row in (fewest, most)))
-        return f"{counts} of {card.length(part)} tokens, {cell(most, 'task_score_ref')}"
+        counts = " to ".join(map(str, dict.fromkeys(card.prompts(part))))
+        fullest = max(card.rows(part), key=lambda row: row["task_contexts"])
+        return f"{counts} of {card.length(part)} tokens, {cell(fullest, 'task_score_ref')}"
 
     def facts(card: Card) -> list[str]:
         scored = " / ".join(cell(card.lines[0][part], "scored_tokens") for part in _FREE_TEXT)
@@ -111,6 +107,10 @@ def _lookups(line: Line, part: str) -> str:
     return f"{measured(line[part], 'task_drop')}, {judge(line[part]).name}, {bits(line[part])}"
 
 
+def _on_text(line: Line) -> str:
+    return f"{_kls(line, _FREE_TEXT)}, {bits(line['prose'])}"
+
+
 def _kls(line: Line, parts: Sequence[str]) -> str:
     return " / ".join(measured(line[part], "kl") for part in parts)
 
@@ -126,11 +126,11 @@ def _counts(found: Agreement) -> str:
 
 
 def _reversals(cards: Cards, orders: Orders) -> Iterator[str]:
-    for by in _ACROSS:
+    for by in _MEASURES:
         for a, b, sides in _opposed({name: orders[name, by] for name in cards}):
             yield f"By {by}, {a} beats {b} on {sides[0]}; the reverse holds on {sides[1]}."
     for name in cards:
-        for a, b, sides in _opposed({by: orders[name, by] for by in _ACROSS}):
+        for a, b, sides in _opposed({by: orders[name, by] for by in _MEASURES}):
             yield f"On {name}, {a} beats {b} by {sides[0]}; the reverse holds by {sides[1]}."
 
 
@@ -139,4 +139,4 @@ def _opposed(orders: Mapping[str, Order]) -> Iterator[tuple[str, str, list[str]]
     proven = {pair for found in orders.values() for pair in found.proven}
     for a, b in sorted((a, b) for a, b in proven if a < b and (b, a) in proven):
         sides = ([name for name, found in orders.items() if pair in found.proven] for pair in ((a, b), (b, a)))
-        yield a, b, list(map(" and ".join, sides))
+        yield a, b, list(map(", ".join, sides))

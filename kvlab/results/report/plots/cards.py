@@ -12,7 +12,7 @@ from matplotlib.ticker import NullLocator
 from kvlab.metrics.verdict import evidence_flaw, judge
 from kvlab.results.cards import LOOKUPS, Card, by_name, cards
 from kvlab.results.ranking import Ranking
-from kvlab.results.report.cells import shorten
+from kvlab.results.report.cells import count, shorten
 from kvlab.results.report.plots.labels import place
 from kvlab.results.report.plots.style import COLOURS, FONT, GREY, log_axis, log_range, plain, sheet
 
@@ -50,12 +50,13 @@ def leaderboard(rankings: Sequence[Ranking]) -> Figure | None:
         panel.yaxis.grid(True)
         _draw_card(panel, name, card)
     for panel in panels[::2]:
-        panel.set_ylabel("points of lookups lost")
+        panel.set_ylabel("points of lookups lost (asinh scale)")
     keys = [
         Line2D([], [], ls="", ms=_SIZES["short"], label=_MEANINGS[name], **look) for name, look in _VERDICTS.items()
     ]
     keys.append(Line2D([], [], color=COLOURS[2], ls="--", lw=1, label="limit"))
-    keys.append(Line2D([], [], color=GREY, lw=0.8, marker="o", ms=_SIZES["long"], label="small mark: long prompts"))
+    small = _VERDICTS["unsettled"] | {"ms": _SIZES["long"], "lw": 0.8}
+    keys.append(Line2D([], [], label="small mark: long prompts", **small))
     figure.legend(handles=keys, loc="lower center", ncols=len(keys), columnspacing=1.6, handletextpad=0.5)
     return figure
 
@@ -89,5 +90,7 @@ def _in_steps(panel: Axes, path: np.ndarray) -> np.ndarray:
 
 
 def _asked(card: Card, part: str) -> str:
-    blind = all(map(evidence_flaw, card.rows(part)))
-    return f"{part}: {card.length(part)} tokens" + " (shows nothing)" * blind
+    if all(map(evidence_flaw, card.rows(part))):
+        return f"prompts of {card.length(part)} tokens show nothing"
+    fewest, most = card.prompts(part)
+    return f"{'up to ' * (fewest < most)}{count(most, 'prompt')} of {card.length(part)} tokens"
