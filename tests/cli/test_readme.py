@@ -65,13 +65,15 @@ def test_the_readmes_claims_on_the_cards_are_those_of_their_tables(board):
     large = of(board, LARGE, "long")
     assert CLAIMS[:3] == [
         f"On {GRANITE} at {tokens(short['fp8'])} tokens, a searched policy of "
-        f"{cell(short['searched'], 'bits_per_value')} bits a value "
-        f"{verdict(short['searched'], short['q8_0'], short['fp8'])} them, as do q8_0 and fp8. KIVI, "
-        f"KVQuant and TurboQuant each get {verdict(short['KIVI'], short['KVQuant'], short['TurboQuant'])}. "
-        f"At {tokens(long['fp8'])} tokens, the searched policy is {lost(long['searched'])} points down and fp8 "
+        f"{cell(short['searched'], 'bits_per_value')} bits a value, with {cell(short['searched'], 'table_bytes')} of "
+        f"shared tables, {verdict(short['searched'], short['q8_0'], short['fp8'])} its lookups, as do q8_0 and fp8. "
+        f"KIVI, KVQuant and TurboQuant each get {verdict(short['KIVI'], short['KVQuant'], short['TurboQuant'])}. "
+        f"At {tokens(long['fp8'])} tokens q4_0 {verdict(long['q4_0'])} too. "
+        f"There the searched policy is {lost(long['searched'])} points down and fp8 "
         f"{lost(long['fp8'])}, which {long['fp8']['task_contexts']:.0f} prompts leave "
         f"{verdict(long['searched'], long['fp8'])}.",
-        f"On {SMOL}, fp8 {verdict(near)} them at {tokens(near)} tokens and {verdict(far)} them at {tokens(far)}.",
+        f"On {SMOL}, fp8 {verdict(near)} its lookups at {tokens(near)} tokens "
+        f"and {verdict(far)} them at {tokens(far)}.",
         f"On {LARGE} at {tokens(large['KIVI'])} tokens, q4_0 is {lost(large['q4_0'])} points down and KIVI "
         f"{lost(large['KIVI'])}, which {large['KIVI']['task_contexts']:.0f} prompts leave "
         f"{verdict(large['q4_0'], large['KIVI'])}.",
@@ -124,6 +126,7 @@ def test_each_published_card_is_that_of_its_tables_and_its_command(board):
         jobs = {row["job"] for row in published(folder)}
         [card] = [card for card in board.cards if card.jobs[0] in jobs]
         assert (folder / "card.md").read_text() == card_page(card).markdown()
+        assert card_page(card).text().count("\nTurboQuant ") == 3  # no table splits a name's words in a terminal
         assert set.intersection(*(set(shlex.split(row["overrides"])) for row in card.rows("prose"))) == set(
             shlex.split(command)
         )

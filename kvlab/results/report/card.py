@@ -25,7 +25,8 @@ def card_page(card: Card) -> Page:
         Block(items=[_finding(card, part) for part in LOOKUPS]),
         Block(columns=_figures(card)),
         Block("How to read it:", _legend(card)),
-        Block("The 95% intervals, the lookups behind them, and the tokens in each reply:", columns=_evidence(card)),
+        Block("The 95% intervals of the points lost, and the lookups behind them:", columns=_lookup_evidence(card)),
+        Block("The 95% intervals of KL, and the length of each reply:", columns=_text_evidence(card)),
     ]
     return Page(f"The card of {card.model}, in {card.dtype}", [*blocks, *notes])
 
@@ -89,9 +90,13 @@ def _beside_reference(heading: str, name: str, rows: Sequence[Row]) -> Column:
     return Column((heading, f"({cell(rows[0], f'{name}_ref')})"), [cell(row, name) for row in rows])
 
 
-def _evidence(card: Card) -> list[Column]:
+def _text_evidence(card: Card) -> list[Column]:
+    intervals = [Column(("KL on", part), [interval(row, "kl") for row in card.rows(part)]) for part in TEXTS]
+    return [_names(card), *intervals, _beside_reference("reply tokens", "reply_tokens", card.rows("generation"))]
+
+
+def _lookup_evidence(card: Card) -> list[Column]:
     columns = [_names(card)]
-    columns += [Column(("KL on", part), [interval(row, "kl") for row in card.rows(part)]) for part in TEXTS]
     for part in LOOKUPS:
         rows, length = card.rows(part), str(card.length(part))
         columns += [
@@ -99,7 +104,7 @@ def _evidence(card: Card) -> list[Column]:
             Column(("prompts", f"at {length}"), [cell(row, "task_contexts") for row in rows]),
             Column(("unquantized", "score"), [cell(row, "task_score_ref") for row in rows]),
         ]
-    return [*columns, _beside_reference("reply tokens", "reply_tokens", card.rows("generation"))]
+    return columns
 
 
 def _names(card: Card) -> Column:
