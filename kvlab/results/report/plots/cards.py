@@ -55,8 +55,7 @@ def leaderboard(rankings: Sequence[Ranking]) -> Figure | None:
         Line2D([], [], ls="", ms=_SIZES["short"], label=_MEANINGS[name], **look) for name, look in _VERDICTS.items()
     ]
     keys.append(Line2D([], [], color=COLOURS[2], ls="--", lw=1, label="limit"))
-    small = _VERDICTS["unsettled"] | {"ms": _SIZES["long"], "lw": 0.8}
-    keys.append(Line2D([], [], label="small mark: long prompts", **small))
+    keys.append(Line2D([], [], lw=0.8, ms=_SIZES["long"], label="small mark: long prompts", **_VERDICTS["unsettled"]))
     figure.legend(handles=keys, loc="lower center", ncols=len(keys), columnspacing=1.6, handletextpad=0.5)
     return figure
 
